@@ -21,7 +21,8 @@ int64_t bytes_of(const CheckpointMetadata& metadata) {
   return total;
 }
 
-std::string damage_of(const FolderEntry& listed, bool hashes, const RemoteRun* remote = nullptr) {
+std::string damage_of(const FolderEntry& listed, bool hashes,
+                      const RemoteCheckpoints* remote = nullptr) {
   if (!listed.metadata) return remote != nullptr ? remote->with_url(listed.fault) : listed.fault;
   if (!hashes) return "";
   const std::shared_ptr<void> files = remote != nullptr ? remote->download(listed) : nullptr;
@@ -56,7 +57,7 @@ std::string line_of(const CheckpointMetadata& metadata) {
 }
 
 int list(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments,
-         const RemoteRun* remote) {
+         const RemoteCheckpoints* remote) {
   size_t width = 0;
   for (const FolderEntry& each : all) width = std::max(width, each.name.size());
   Json listed = Json::array();
@@ -143,7 +144,7 @@ void copy(const FolderEntry& source, CheckpointDir& checkpoint_dir, Disk& disk) 
 }
 
 int copy_newest(const std::vector<FolderEntry>& all, const CheckpointsArguments& arguments,
-                const RemoteRun* remote) {
+                const RemoteCheckpoints* remote) {
   Disk disk;
   std::optional<CheckpointDir> checkpoint_dir;
   for (auto each = all.rbegin(); each != all.rend(); ++each) {
@@ -176,7 +177,7 @@ int checkpoints(const CheckpointsArguments& arguments) {
   if (is_storage_url(arguments.folder)) {
     if (arguments.prune)
       throw Error("--prune needs a folder. Give the bucket a lifecycle rule to expire uploads");
-    const RemoteRun remote(arguments.folder, {});
+    const RemoteCheckpoints remote(arguments.folder, {});
     return run(remote.entries(), arguments, &remote);
   }
   const Path folder = resolve_latest(arguments.folder);

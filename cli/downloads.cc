@@ -30,7 +30,7 @@ StoreAccess access_to(const std::string& location, const CallOptions& access) {
   return {.location = location, .program = {python_script(), "objects"}, .timeout = access.timeout};
 }
 
-RemoteRun::RemoteRun(const std::string& url, const CallOptions& access)
+RemoteCheckpoints::RemoteCheckpoints(const std::string& url, const CallOptions& access)
     : objects_(objects_at(access_to(without_latest(url), access))),
       temporary_(new_temporary_folder()) {
   const Path last = Path(shown()).filename();
@@ -49,7 +49,8 @@ RemoteRun::RemoteRun(const std::string& url, const CallOptions& access)
   entries_ = is_one ? std::vector{read_entry(root_)} : list_checkpoints(root_);
 }
 
-std::shared_ptr<void> RemoteRun::download(const FolderEntry& entry, const Filter& is_wanted) const {
+std::shared_ptr<void> RemoteCheckpoints::download(const FolderEntry& entry,
+                                                  const Filter& is_wanted) const {
   FileSizes files;
   for (const auto& [name, checksum] : entry.metadata.value().files) {
     if (!is_wanted || is_wanted(name)) files[name] = checksum.bytes;
@@ -61,7 +62,7 @@ std::shared_ptr<void> RemoteRun::download(const FolderEntry& entry, const Filter
           }};
 }
 
-Path RemoteRun::download_foreign(const Filter& is_wanted) const {
+Path RemoteCheckpoints::download_foreign(const Filter& is_wanted) const {
   FileSizes files;
   for (const std::string& name : objects_->list("")) {
     const bool is_read =
@@ -73,7 +74,7 @@ Path RemoteRun::download_foreign(const Filter& is_wanted) const {
   return root_;
 }
 
-std::string RemoteRun::with_url(std::string text) const {
+std::string RemoteCheckpoints::with_url(std::string text) const {
   const std::string& local = root_.native();
   for (size_t at = 0; (at = text.find(local, at)) != std::string::npos; at += shown().size())
     text.replace(at, local.size(), shown());

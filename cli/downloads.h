@@ -11,9 +11,9 @@ StoreAccess access_to(const std::string& location, const CallOptions& access);
 
 /// The checkpoints at a URL, which is that of a run's uploads or of one checkpoint. The temporary
 /// folder has the metadata of each, and is deleted with this object.
-class RemoteRun {
+class RemoteCheckpoints {
  public:
-  RemoteRun(const std::string& url, const CallOptions& access);
+  RemoteCheckpoints(const std::string& url, const CallOptions& access);
 
   const std::string& shown() const { return objects_->shown(); }
   /// From the oldest to the newest. Their paths are in the temporary folder.
@@ -27,7 +27,7 @@ class RemoteRun {
   std::string with_url(std::string text) const;
 
  private:
-  std::shared_ptr<Objects> objects_;
+  std::shared_ptr<ObjectStorage> objects_;
   std::shared_ptr<const Path> temporary_;
   Path root_;  // stands for the URL
   std::vector<FolderEntry> entries_;
@@ -53,7 +53,7 @@ class LocalCheckpoint {
   }
 
  private:
-  std::optional<RemoteRun> run_;
+  std::optional<RemoteCheckpoints> run_;
   std::shared_ptr<void> downloaded_;
   Path path_;
 };

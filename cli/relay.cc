@@ -45,7 +45,7 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
     follower.emplace(followed, access.timeout);
   const auto follows_checkpoints = [&] { return follower && !is_store_folder(followed); };
   const StoreAccess store = access_to(followed, access);
-  const std::shared_ptr<Objects> objects = followed.empty() ? nullptr : objects_at(store);
+  const std::shared_ptr<ObjectStorage> objects = followed.empty() ? nullptr : objects_at(store);
   if (objects) server_side::StoreFollower::require_readable(Store(objects), follower.has_value());
   const Signals signals;
   Interrupt interrupt([&] { return signals.await(0); });

@@ -8,10 +8,7 @@ namespace weightsync::cli {
 namespace {
 
 Json state_of(const Store& store) {
-  store.objects().require_bucket();
-  const std::vector<StoreEntry> entries = store.entries();
-  if (entries.empty())
-    throw Error(Error::kStore, cat("there is no store with a version at ", store.shown()));
+  const std::vector<StoreEntry> entries = store.require_entries();
   const VersionRecord record = store.record_of(entries.back());
   const auto is_version = [](const StoreEntry& each) { return each.kind != StoreEntry::kRollback; };
   return {{"store", store.shown()},

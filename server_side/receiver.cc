@@ -61,11 +61,11 @@ std::string host_for_data_port(const ListenPolicy& policy, const std::string& ow
 
 std::shared_ptr<const Store> store_to_follow(const ReceiverOptions& options,
                                              const ServerOptions& server_options) {
-  if (options.follow.empty() && !server_options.store_objects) return nullptr;
-  StoreAccess access = server_options.store_access;
-  access.location = options.follow;
   if (server_options.store_objects)
     return std::make_shared<const Store>(server_options.store_objects);
+  if (options.follow.empty()) return nullptr;
+  StoreAccess access = server_options.store_access;
+  access.location = options.follow;
   const auto store = std::make_shared<const Store>(objects_at(access));
   StoreFollower::require_readable(*store);
   return store;

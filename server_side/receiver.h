@@ -17,7 +17,8 @@ struct ServerOptions {
   Locality locality = own_locality();  // tests set it, to stand for several hosts
   /// How to reach the store that ReceiverOptions::follow names. Its location is not used.
   StoreAccess store_access;
-  std::shared_ptr<Objects> store_objects;  // replaces both, if set. The caller has checked it.
+  std::shared_ptr<ObjectStorage>
+      store_objects;  // replaces both, if set. The caller has checked it.
 };
 
 /// Owns one Worker, the Coordinator if this process is worker 0, and an HttpServer. Worker 0's

@@ -29,7 +29,7 @@ void bind_stores(nb::module_& module) {
     interruptibly([&] { server_side::StoreFollower::require_readable(Store(objects_at(access))); });
   });
   struct Downloads {
-    std::shared_ptr<Objects> objects;
+    std::shared_ptr<ObjectStorage> objects;
   };
   nb::class_<Downloads>(module, "Downloads")
       .def("__init__",

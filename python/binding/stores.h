@@ -6,7 +6,7 @@
 
 namespace weightsync::python {
 
-/// Converts a weightsync._remote.locations.Access, or None.
+/// Converts a weightsync._remote.locations.StoreAccess, or None.
 StoreAccess to_store_access(nb::handle access);
 /// Converts a weightsync.Store, or None.
 trainer_side::StoreOptions to_store_options(nb::handle store, nb::handle access);

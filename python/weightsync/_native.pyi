@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 from weightsync._checkpoints.save.saving import SaveContext
 from weightsync._engine.engine_model import EngineModel
 from weightsync._group import TorchGroup
-from weightsync._remote.locations import Access
+from weightsync._remote.locations import StoreAccess
 from weightsync._remote.store import Store
 from weightsync._trainer.sinks import FullTensorSink
 
@@ -29,7 +29,7 @@ def capture(
 ) -> tuple[str, bool, bool]: ...
 def bare_cast(source: TensorView, target: TensorView, sharers: int, /) -> None: ...
 def list_checkpoints(*folders: bytes) -> list[tuple[bytes, str]]: ...
-def require_readable(store: Access, /) -> None: ...
+def require_readable(store: StoreAccess, /) -> None: ...
 def damage_in_files(checkpoint: bytes, names: set[str], with_tensors: bool, /) -> str: ...
 def damage_in(checkpoint: bytes, part: int, parts: int, /) -> str: ...
 def map_file(path: bytes, /) -> list[tuple[TensorInfo, int, Pages]]: ...
@@ -427,7 +427,7 @@ class Update:
     def wait(self, until: Until, seconds: float, /) -> Report | None: ...
 
 class Downloads:
-    def __init__(self, access: Access, /) -> None: ...
+    def __init__(self, access: StoreAccess, /) -> None: ...
     def files(
         self, folder: str, sizes: dict[str, int], into: bytes, shows_progress: bool, /
     ) -> None: ...
@@ -463,7 +463,7 @@ class Publisher:
         on_bucket: Callable[[float], None] | None,
         force: bool,
         store: Store | None,
-        store_access: Access | None,
+        store_access: StoreAccess | None,
     ) -> None: ...
     def publish(
         self, describe: Callable[[], Model], save_args: SaveArgs, step: int, save: bool | None, /
@@ -517,7 +517,7 @@ class Receiver:
         workers: Workers,
         group: TorchGroup | None,
         data_host: str,
-        follow: Access | None,
+        follow: StoreAccess | None,
         listen: str | None,
         data_port: int,
         token: str | None,

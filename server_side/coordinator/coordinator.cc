@@ -177,7 +177,7 @@ void Coordinator::require_current(const Credentials& credentials) const {
     throw Error("the engine has had a later version");
 }
 
-OpenAnswer Coordinator::open_session(const OpenRequest& request, const StoreRead* read,
+OpenAnswer Coordinator::open_session(const OpenRequest& request, const StoreReadRequest* read,
                                      Deadline deadline) {
   if (request.slots_hash != hash_)
     throw Error("the plan was made for other slots than the engine's");
@@ -213,8 +213,9 @@ OpenAnswer Coordinator::open_session(const OpenRequest& request, const StoreRead
     for (size_t i = 0; i < slots.size(); ++i) {
       if (kept.contains(slots[i].tensor)) offer.kept_slots.push_back(i);
       if (read == nullptr) continue;
-      offer.from_store->sources.push_back(
-          offer.request.leaders[i] == i ? read->sources.at(slots[i].tensor) : StoreRead::kNoSource);
+      offer.from_store->sources.push_back(offer.request.leaders[i] == i
+                                              ? read->sources.at(slots[i].tensor)
+                                              : StoreReadRequest::kNoSource);
     }
     return offer;
   };

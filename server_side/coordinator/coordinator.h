@@ -65,7 +65,8 @@ class Coordinator final : public Service {
 
   /// Like the call `open`, for a session in which the workers read from their store. `read` has a
   /// source for each of the engine's tensors.
-  OpenAnswer open_on_store(const OpenRequest& request, const StoreRead& read, Deadline deadline) {
+  OpenAnswer open_on_store(const OpenRequest& request, const StoreReadRequest& read,
+                           Deadline deadline) {
     return open_session(request, &read, deadline);
   }
 
@@ -102,7 +103,8 @@ class Coordinator final : public Service {
   PeerDownload offer_download(const Empty& request, Deadline deadline);
   DownloadedVersion download(const PeerDownload& download, Deadline deadline);
 
-  OpenAnswer open_session(const OpenRequest& request, const StoreRead* read, Deadline deadline);
+  OpenAnswer open_session(const OpenRequest& request, const StoreReadRequest* read,
+                          Deadline deadline);
   /// Returns the deadline of a call, which the session's `renew` calls then renew.
   Deadline renewable(const SessionId& session, Deadline deadline) const;
   /// Runs one step of an update under `update_mutex_`. A failure ends the session and aborts its

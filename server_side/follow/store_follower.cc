@@ -40,7 +40,7 @@ void StoreFollower::require_readable(const Store& store, bool may_hold_checkpoin
   try {
     store.objects().require_bucket();
     if (store.entries().empty() && !may_hold_checkpoints) store.require_no_checkpoints();
-  } catch (const StoreRefusal&) {
+  } catch (const PermanentStoreError&) {
     throw;
   } catch (const Error& error) {
     check_interrupt();

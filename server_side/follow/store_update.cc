@@ -1,12 +1,12 @@
 #include "server_side/follow/store_update.h"
 
 #include "sync/base/log.h"
+#include "sync/delivery/payload.h"
 
 namespace weightsync::server_side {
 namespace {
 
 constexpr double kLongestAnchorPause = 600;  // seconds
-constexpr int64_t kCompactShare = 4;         // as for a trainer's deltas
 
 std::string served_digest_in(const Json& status) {
   if (status.at("version_id").is_null() || status.at("state") == "broken") return "";
@@ -59,18 +59,19 @@ UpdateRequest StoreUpdater::request_for(const VersionRecord& record) const {
 }
 
 bool StoreUpdater::stage(const VersionRecord& record, const Credentials& credentials,
-                         StoreRead read) {
+                         StoreReadRequest read) {
   const PlannedEngine& engine = plan_->engine;
   const NameMatch& match = engine.match;
   StageRequest request{.adapter = engine.declared ? plan_->index->adapter : Json()};
   for (size_t i = 0; i < match.sources.size(); ++i) {
     const size_t source = match.sources[i];
     request.digests.push_back(source == NameMatch::kNone ? Digest() : record.digests[source]);
-    read.sources.push_back(match.kept[i] ? StoreRead::kNoSource : static_cast<int64_t>(source));
+    read.sources.push_back(match.kept[i] ? StoreReadRequest::kNoSource
+                                         : static_cast<int64_t>(source));
   }
   if (!read.reads_anchor) {
     const int64_t bytes = total_bytes(read.deltas);
-    request.delta = {bytes, bytes <= total_bytes(plan_->index->tensors.manifest) / kCompactShare};
+    request.delta = {bytes, is_compact_delta(bytes, total_bytes(plan_->index->tensors.manifest))};
   }
   const OpenAnswer opened =
       coordinator_->open_on_store(open_request_for(engine, credentials, 1), read, after(timeout_));

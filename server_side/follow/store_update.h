@@ -37,7 +37,7 @@ class StoreUpdater {
 
   void plan_for_anchor(const std::string& anchor);
   /// Opens a session, and returns whether the workers have staged the version.
-  bool stage(const VersionRecord& record, const Credentials& credentials, StoreRead read);
+  bool stage(const VersionRecord& record, const Credentials& credentials, StoreReadRequest read);
   void stage_from_anchor(const VersionRecord& record, const Credentials& credentials);
   UpdateRequest request_for(const VersionRecord& record) const;
   /// Runs a call of the session, for as long as the engine makes progress.

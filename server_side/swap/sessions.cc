@@ -124,7 +124,7 @@ void Sessions::activate(const std::string& key) {
   const auto found = std::ranges::find(idle_, key, &Session::key);
   if (found == idle_.end()) return;  // if the session has ended, the update's next step reports it
   check((*found)->credentials);
-  if ((*found)->yields && is_connected(one_version_) && !replaces(**found, *one_version_))
+  if ((*found)->yields_to_pushes && is_connected(one_version_) && !replaces(**found, *one_version_))
     throw Error("a push is in progress");
   const Shared session = std::move(*found);
   idle_.erase(found);

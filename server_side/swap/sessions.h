@@ -35,7 +35,7 @@ struct Session {
   Manifest offered;  // further tensors that the sender offers to a loader
   Transport transport;
   std::unique_ptr<TransportReceiver> data_receiver;
-  bool yields = false;  // it never ends another sender's push
+  bool yields_to_pushes = false;  // if set, it never ends another sender's push
   /// Renews the deadlines of this worker's steps.
   std::shared_ptr<LastProgress> progress = std::make_shared<LastProgress>();
   /// On worker 0: the progress that all workers have heard of. It renews the coordinator's

@@ -111,7 +111,7 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
     if (!options_.store) return {.refusal = "it follows no store"};
     session->data_receiver =
         store_receiver(options_.store, *offer.from_store, slots_.region_maps());
-    session->yields = true;
+    session->yields_to_pushes = true;
     sessions_.offer(session);
     return {.addresses = {DataAddress()}};
   }

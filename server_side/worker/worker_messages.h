@@ -32,7 +32,7 @@ struct WorkerOpen {
   OpenRequest request;
   std::string session;
   std::vector<size_t> kept_slots;
-  std::optional<StoreRead> from_store;  // replaces the request's transport
+  std::optional<StoreReadRequest> from_store;  // replaces the request's transport
 };
 
 /// One step of an update. A rollback's `update` has no session.

@@ -1,6 +1,7 @@
 // A checkpoint's metadata file, weightsync.json. docs/formats.md lists its fields.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <optional>
 
@@ -9,6 +10,12 @@
 #include "sync/tensor/manifest.h"
 
 namespace weightsync {
+
+/// Returns this host's time, in milliseconds since 1970.
+inline int64_t unix_milliseconds() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
+}
 
 constexpr const char* kMetadataFile = "weightsync.json";
 constexpr const char* kResumeFolder = "resume/";

@@ -1,13 +1,6 @@
 #include "sync/delivery/payload.h"
 
 namespace weightsync {
-namespace {
-
-// An engine holds a compact version beside its weights. A version is compact if it has at most
-// 1/kCompactDivisor of the full size.
-constexpr int64_t kCompactDivisor = 4;
-
-}  // namespace
 
 SlotContents EnginePayload::basis_of(size_t tensor) const {
   const size_t source = link_.planned.match.sources[tensor];
@@ -37,7 +30,7 @@ EnginePayload::Sizes EnginePayload::pack() {
 }
 
 void EnginePayload::settle(Sizes all) {
-  const bool is_compact = all.bytes <= link_.full_bytes / kCompactDivisor;
+  const bool is_compact = is_compact_delta(all.bytes, link_.full_bytes);
   if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
     delta_size_ = {all.bytes, is_compact};
     delta_bytes_ += all.bytes;

@@ -10,6 +10,11 @@
 
 namespace weightsync {
 
+/// An engine holds a compact delta beside its weights.
+constexpr bool is_compact_delta(int64_t bytes, int64_t full_bytes) {
+  return bytes <= full_bytes / 4;
+}
+
 /// Decides which chunks are sent in full and which as deltas. All ranks make the same calls:
 /// `pack`, then `settle` if `may_have_deltas`, then `ship`. After `resend`, that sequence repeats.
 class EnginePayload {

@@ -18,12 +18,10 @@ struct BlockEntry {
 };
 constexpr int64_t kBlockEntryBytes = sizeof(BlockEntry);
 
-/// Returns the digest that the bytes have as a U8 tensor.
-Digest text_digest(std::string_view text);
 uint32_t block_checksum(std::span<const std::byte> bytes);
 
 /// Bytes [offset, offset + size) of a tensor.
-struct TensorBytes {
+struct TensorByteRange {
   size_t tensor = 0;
   int64_t offset = 0;
   int64_t size = 0;
@@ -41,7 +39,7 @@ class BlockGrid {
   int64_t block_at(size_t tensor, int64_t offset) const {
     return firsts_[tensor] + offset / kStoreBlockBytes;
   }
-  TensorBytes bytes_of(int64_t block) const;
+  TensorByteRange bytes_of(int64_t block) const;
 
  private:
   const Manifest& manifest_;

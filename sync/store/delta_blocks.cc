@@ -6,7 +6,7 @@
 
 namespace weightsync {
 
-DeltaBlocks::DeltaBlocks(Objects& objects, const BlockGrid& grid,
+DeltaBlocks::DeltaBlocks(ObjectStorage& objects, const BlockGrid& grid,
                          std::span<const StoredDelta> deltas, std::span<const int64_t> blocks)
     : grid_(grid), blocks_(blocks), stored_(deltas.size()) {
   struct PartToRead {
@@ -30,7 +30,7 @@ DeltaBlocks::DeltaBlocks(Objects& objects, const BlockGrid& grid,
   });
 }
 
-std::span<const std::byte> DeltaBlocks::keep(Objects& objects, const std::string& path,
+std::span<const std::byte> DeltaBlocks::keep(ObjectStorage& objects, const std::string& path,
                                              int64_t offset, int64_t size) {
   std::vector<std::byte> bytes(size);
   objects.read(path, offset, bytes);
@@ -38,7 +38,7 @@ std::span<const std::byte> DeltaBlocks::keep(Objects& objects, const std::string
   return buffers_.emplace_back(std::move(bytes));
 }
 
-void DeltaBlocks::read_part(Objects& objects, const std::string& path, int64_t first,
+void DeltaBlocks::read_part(ObjectStorage& objects, const std::string& path, int64_t first,
                             const DeltaPart& part, std::vector<std::span<const std::byte>>& found) {
   const size_t begin = std::ranges::lower_bound(blocks_, first) - blocks_.begin();
   const size_t end = std::ranges::lower_bound(blocks_, first + part.blocks) - blocks_.begin();

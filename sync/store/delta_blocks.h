@@ -19,7 +19,7 @@ class DeltaBlocks {
  public:
   /// Reads the blocks, which are sorted, from every delta. Throws, naming the object, if one is
   /// missing or damaged. `grid` and `blocks` must outlive this object.
-  DeltaBlocks(Objects& objects, const BlockGrid& grid, std::span<const StoredDelta> deltas,
+  DeltaBlocks(ObjectStorage& objects, const BlockGrid& grid, std::span<const StoredDelta> deltas,
               std::span<const int64_t> blocks);
 
   /// Returns the block's encoded changes, unless several deltas change it or one has its values.
@@ -29,9 +29,9 @@ class DeltaBlocks {
   bool apply(size_t i, int64_t offset, std::span<std::byte> bytes) const;
 
  private:
-  void read_part(Objects& objects, const std::string& path, int64_t first, const DeltaPart& part,
-                 std::vector<std::span<const std::byte>>& found);
-  std::span<const std::byte> keep(Objects& objects, const std::string& path, int64_t offset,
+  void read_part(ObjectStorage& objects, const std::string& path, int64_t first,
+                 const DeltaPart& part, std::vector<std::span<const std::byte>>& found);
+  std::span<const std::byte> keep(ObjectStorage& objects, const std::string& path, int64_t offset,
                                   int64_t size);
 
   const BlockGrid& grid_;

@@ -18,7 +18,7 @@ std::string within(const std::string& folder, const std::string& name) {
 
 // Creates an empty local file for each file that exists, and returns those with their sizes. It
 // lists, because credentials that are limited to a prefix may not ask for a missing object.
-std::vector<FileSizes::value_type> create_present(Objects& objects, const std::string& folder,
+std::vector<FileSizes::value_type> create_present(ObjectStorage& objects, const std::string& folder,
                                                   const FileSizes& files, const Path& into) {
   std::map<Path, std::vector<std::string>> listed;
   std::vector<FileSizes::value_type> present;
@@ -40,7 +40,7 @@ std::vector<FileSizes::value_type> create_present(Objects& objects, const std::s
 
 }  // namespace
 
-void download_files(Objects& objects, const std::string& folder, const FileSizes& files,
+void download_files(ObjectStorage& objects, const std::string& folder, const FileSizes& files,
                     const Path& into, bool shows_progress) {
   std::optional<Progress> progress;
   if (shows_progress) progress.emplace("Downloading " + within(objects.shown(), folder));
@@ -62,7 +62,7 @@ void download_files(Objects& objects, const std::string& folder, const FileSizes
   });
 }
 
-void download_headers(Objects& objects, const std::string& folder, const FileSizes& files,
+void download_headers(ObjectStorage& objects, const std::string& folder, const FileSizes& files,
                       const Path& into) {
   const auto present = create_present(objects, folder, files, into);
   in_parallel_requests(present.size(), [&](size_t i) {

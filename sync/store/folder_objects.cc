@@ -6,14 +6,14 @@
 namespace weightsync {
 namespace {
 
-class FolderObjects final : public Objects {
+class FolderObjects final : public ObjectStorage {
  public:
   explicit FolderObjects(const std::string& folder)
-      : Objects(folder), root_(std::filesystem::absolute(folder)) {}
+      : ObjectStorage(folder), root_(std::filesystem::absolute(folder)) {}
 
   void require_bucket() override {
     if (std::filesystem::exists(root_) && !std::filesystem::is_directory(root_))
-      throw StoreRefusal(cat(shown(), " is a file, and not a folder"));
+      throw PermanentStoreError(cat(shown(), " is a file, and not a folder"));
   }
 
  protected:
@@ -26,7 +26,7 @@ class FolderObjects final : public Objects {
 
   void read_object(const std::string& name, int64_t offset, int64_t most,
                    const Place& place) override {
-    if (!std::filesystem::exists(root_ / name)) throw StoreRefusal("it is missing");
+    if (!std::filesystem::exists(root_ / name)) throw PermanentStoreError("it is missing");
     const File file(root_ / name, File::kRead);
     file.read(place(std::clamp<int64_t>(file.size() - offset, 0, most)), offset);
   }
@@ -61,7 +61,7 @@ class FolderObjects final : public Objects {
 
 }  // namespace
 
-std::shared_ptr<Objects> folder_objects(const std::string& folder) {
+std::shared_ptr<ObjectStorage> folder_objects(const std::string& folder) {
   return std::make_shared<FolderObjects>(folder);
 }
 

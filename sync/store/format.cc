@@ -2,6 +2,7 @@
 
 #include <iomanip>
 
+#include "kernels/cpu/kernels.h"
 #include "sync/store/blocks.h"
 
 namespace weightsync {
@@ -31,7 +32,7 @@ constexpr std::string_view kChecksumField = R"({"checksum":")";
 std::string with_checksum(Json fields) {
   fields["format"] = kStoreFormat;
   const std::string rest = "\"," + dump_json(fields).substr(1);
-  std::string text = cat(kChecksumField, text_digest(rest).hex(), rest);
+  std::string text = cat(kChecksumField, cpu::digest_of_bytes(rest).hex(), rest);
   if (std::ssize(text) > kLargestStoreFile)
     throw Error(cat("the list of tensors would have more than ", kLargestStoreFile, " bytes"));
   return text;
@@ -41,7 +42,8 @@ template <typename Parsed>
 Parsed parse_checked(std::string_view text, Parsed (*from)(const Json&)) {
   const size_t rest = kChecksumField.size() + kChecksumLength;
   if (text.size() < rest || !text.starts_with(kChecksumField) ||
-      text.substr(kChecksumField.size(), kChecksumLength) != text_digest(text.substr(rest)).hex()) {
+      text.substr(kChecksumField.size(), kChecksumLength) !=
+          cpu::digest_of_bytes(text.substr(rest)).hex()) {
     throw Error("it does not match its checksum, so it is damaged or cut short");
   }
   try {

@@ -23,23 +23,23 @@ struct StoreAccess {
 };
 
 /// A failure that a second try would repeat, such as wrong credentials.
-class StoreRefusal : public Error {
+class PermanentStoreError : public Error {
  public:
-  explicit StoreRefusal(const std::string& message) : Error(kStore, message) {}
+  explicit PermanentStoreError(const std::string& message) : Error(kStore, message) {}
 };
 
 /// Names are relative, with '/' between folders. Every method is thread-safe. A call to a URL has
 /// a deadline, and a call to a folder waits as long as the file system does.
-class Objects {
+class ObjectStorage {
  public:
-  virtual ~Objects() = default;
-  Objects(const Objects&) = delete;
-  Objects& operator=(const Objects&) = delete;
+  virtual ~ObjectStorage() = default;
+  ObjectStorage(const ObjectStorage&) = delete;
+  ObjectStorage& operator=(const ObjectStorage&) = delete;
 
   /// The location without its password, for messages.
   const std::string& shown() const { return shown_; }
 
-  /// Throws StoreRefusal if the location's bucket does not exist.
+  /// Throws PermanentStoreError if the location's bucket does not exist.
   virtual void require_bucket() {}
   /// Returns the sorted names in a folder, without hidden ones. A missing folder has none. The list
   /// may be stale.
@@ -63,7 +63,7 @@ class Objects {
   void remove(const std::string& name);
 
  protected:
-  explicit Objects(std::string shown) : shown_(std::move(shown)) {}
+  explicit ObjectStorage(std::string shown) : shown_(std::move(shown)) {}
 
   /// Returns the memory for the given number of bytes.
   using Place = std::function<std::span<std::byte>(int64_t size)>;
@@ -86,9 +86,9 @@ class Objects {
 bool is_storage_url(const std::string& text);
 
 /// Opens nothing yet.
-std::shared_ptr<Objects> objects_at(const StoreAccess& access);
-std::shared_ptr<Objects> folder_objects(const std::string& folder);
-std::shared_ptr<Objects> remote_objects(const StoreAccess& access);
+std::shared_ptr<ObjectStorage> objects_at(const StoreAccess& access);
+std::shared_ptr<ObjectStorage> folder_objects(const std::string& folder);
+std::shared_ptr<ObjectStorage> remote_objects(const StoreAccess& access);
 
 /// Runs the steps on as many threads as hide a store's latency. No step begins after a failure,
 /// which is thrown once the others have ended.

@@ -54,9 +54,9 @@ class PassingFailure : public Error {
   using Error::Error;
 };
 
-class RefusedCredentials : public StoreRefusal {
+class RefusedCredentials : public PermanentStoreError {
  public:
-  using StoreRefusal::StoreRefusal;
+  using PermanentStoreError::PermanentStoreError;
 };
 
 Json receive_answer(Socket& socket, Deadline deadline) {
@@ -66,7 +66,7 @@ Json receive_answer(Socket& socket, Deadline deadline) {
   if (!answer.contains("failure")) return answer;
   const std::string cause = without_password(answer["failure"]);
   if (answer.at("is_refused") == true) throw RefusedCredentials(cause);
-  if (answer.at("is_permanent") == true) throw StoreRefusal(cause);
+  if (answer.at("is_permanent") == true) throw PermanentStoreError(cause);
   throw PassingFailure(cause);
 }
 
@@ -94,8 +94,8 @@ class StoreProgram {
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     if (code == 0) return;
-    throw StoreRefusal(cat("a URL needs weightsync's Python package, and ", words[0],
-                           " cannot be run: ", std::generic_category().message(code)));
+    throw PermanentStoreError(cat("a URL needs weightsync's Python package, and ", words[0],
+                                  " cannot be run: ", std::generic_category().message(code)));
   }
   ~StoreProgram() {
     end();
@@ -146,10 +146,10 @@ class StoreProgram {
   std::vector<Socket> idle_;
 };
 
-class RemoteObjects final : public Objects {
+class RemoteObjects final : public ObjectStorage {
  public:
   explicit RemoteObjects(const StoreAccess& access)
-      : Objects(without_password(access.location.substr(
+      : ObjectStorage(without_password(access.location.substr(
             0,
             std::max(access.location.find_last_not_of('/'), access.location.find("://") + 2) + 1))),
         access_(access) {}
@@ -157,8 +157,8 @@ class RemoteObjects final : public Objects {
   void require_bucket() override {
     try {
       ask({{"call", "require_bucket"}});
-    } catch (const StoreRefusal& error) {
-      throw StoreRefusal(cat("cannot use ", shown(), ": ", error.what()));
+    } catch (const PermanentStoreError& error) {
+      throw PermanentStoreError(cat("cannot use ", shown(), ": ", error.what()));
     }
   }
 
@@ -174,7 +174,8 @@ class RemoteObjects final : public Objects {
       send_message(socket, {{"call", "read"}, {"name", name}, {"offset", offset}, {"most", most}},
                    deadline);
       const int64_t size = receive_answer(socket, deadline).at("size");
-      if (size < 0 || size > most) throw StoreRefusal("the store has sent more than was asked for");
+      if (size < 0 || size > most)
+        throw PermanentStoreError("the store has sent more than was asked for");
       socket.receive(place(size), deadline);
     });
   }
@@ -184,7 +185,7 @@ class RemoteObjects final : public Objects {
       try {
         fill(offset, into);
       } catch (const std::exception& error) {
-        throw StoreRefusal(error.what());
+        throw PermanentStoreError(error.what());
       }
     };
     call([&](Socket& socket) {
@@ -238,7 +239,7 @@ class RemoteObjects final : public Objects {
       if (!may_restart || !program->may_have_old_credentials()) throw;
       forget(program);
       call_once(talk, false);
-    } catch (const StoreRefusal&) {
+    } catch (const PermanentStoreError&) {
       throw;
     } catch (const PassingFailure&) {
       throw;
@@ -257,7 +258,7 @@ class RemoteObjects final : public Objects {
     for (double pause = kFirstRetryPause;; pause = std::min(2 * pause, kLongestRetryPause)) {
       try {
         return call_once(talk, true);
-      } catch (const StoreRefusal&) {
+      } catch (const PermanentStoreError&) {
         throw;
       } catch (const Error&) {
         check_interrupt();
@@ -275,7 +276,7 @@ class RemoteObjects final : public Objects {
 
 }  // namespace
 
-std::shared_ptr<Objects> remote_objects(const StoreAccess& access) {
+std::shared_ptr<ObjectStorage> remote_objects(const StoreAccess& access) {
   return std::make_shared<RemoteObjects>(access);
 }
 

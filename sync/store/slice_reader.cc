@@ -16,8 +16,8 @@ constexpr int64_t kLargestAnchorRequest = 8 << 20;
 // The bytes of one block that any of the worker's slots needs.
 struct BlockPiece {
   int64_t block = 0;
-  TensorBytes whole;  // the block
-  int64_t begin = 0;  // within the tensor, as is `end`
+  TensorByteRange whole;  // the block
+  int64_t begin = 0;      // within the tensor, as is `end`
   int64_t end = 0;
 
   size_t size() const { return end - begin; }
@@ -40,7 +40,7 @@ std::vector<std::byte> encode_differences(std::span<const std::byte> differences
 
 class SliceReader {
  public:
-  SliceReader(const Store& store, const StoreRead& read, std::span<const RegionMap> slots,
+  SliceReader(const Store& store, const StoreReadRequest& read, std::span<const RegionMap> slots,
               ChunkSink& sink)
       : objects_(store.objects()),
         read_(read),
@@ -52,7 +52,7 @@ class SliceReader {
         sink_(sink) {
     for (size_t slot = 0; slot < read.sources.size(); ++slot) {
       const int64_t source = read.sources[slot];
-      if (source == StoreRead::kNoSource) continue;
+      if (source == StoreReadRequest::kNoSource) continue;
       if (slot >= slots.size() || source < 0 || source >= std::ssize(manifest_))
         throw Error("the anchor does not fit the engine's slots");
       slots_of_[source].push_back(slot);
@@ -79,7 +79,8 @@ class SliceReader {
     if (slots_of_[tensor].empty() || info.is_kept) return;
     const int64_t size = size_of(info.dtype);
     for (int64_t offset = 0; offset < info.bytes(); offset += kStoreBlockBytes) {
-      const TensorBytes whole{tensor, offset, std::min(kStoreBlockBytes, info.bytes() - offset)};
+      const TensorByteRange whole{tensor, offset,
+                                  std::min(kStoreBlockBytes, info.bytes() - offset)};
       BlockPiece piece{grid_.block_at(tensor, offset), whole, INT64_MAX, 0};
       for (const size_t slot : slots_of_[tensor]) {
         const RegionMap& map = slots_[slot];
@@ -198,8 +199,8 @@ class SliceReader {
     });
   }
 
-  Objects& objects_;
-  const StoreRead& read_;
+  ObjectStorage& objects_;
+  const StoreReadRequest& read_;
   const std::shared_ptr<const AnchorIndex> index_;
   const Manifest& manifest_;
   const BlockGrid grid_;
@@ -212,7 +213,7 @@ class SliceReader {
 
 class StoreReceiver final : public TransportReceiver {
  public:
-  StoreReceiver(std::shared_ptr<const Store> store, StoreRead read,
+  StoreReceiver(std::shared_ptr<const Store> store, StoreReadRequest read,
                 const std::vector<RegionMap>& slots)
       : store_(std::move(store)), read_(std::move(read)), slots_(slots) {}
 
@@ -232,7 +233,7 @@ class StoreReceiver final : public TransportReceiver {
 
  private:
   const std::shared_ptr<const Store> store_;
-  const StoreRead read_;
+  const StoreReadRequest read_;
   const std::vector<RegionMap>& slots_;
   Interrupt aborted_;
   std::atomic<bool> is_reading_ = false;
@@ -240,7 +241,7 @@ class StoreReceiver final : public TransportReceiver {
 
 }  // namespace
 
-void read_slices(const Store& store, const StoreRead& read, std::span<const RegionMap> slots,
+void read_slices(const Store& store, const StoreReadRequest& read, std::span<const RegionMap> slots,
                  ChunkSink& sink) {
   SliceReader(store, read, slots, sink).run();
 }
@@ -256,7 +257,7 @@ Transport store_transport() {
 }
 
 std::unique_ptr<TransportReceiver> store_receiver(std::shared_ptr<const Store> store,
-                                                  StoreRead read,
+                                                  StoreReadRequest read,
                                                   const std::vector<RegionMap>& slots) {
   return std::make_unique<StoreReceiver>(std::move(store), std::move(read), slots);
 }

@@ -8,7 +8,7 @@
 namespace weightsync {
 
 /// What the coordinator tells a worker to read.
-struct StoreRead {
+struct StoreReadRequest {
   static constexpr int64_t kNoSource = -1;
 
   std::string anchor;
@@ -18,18 +18,18 @@ struct StoreRead {
   /// For each slot, the anchor's tensor that it is a slice of, if it receives data.
   std::vector<int64_t> sources;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoreRead, anchor, reads_anchor, deltas, sources)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StoreReadRequest, anchor, reads_anchor, deltas, sources)
 
 /// Gives the sink every byte of the slots once, as values or as one delta. It reads and checks all
 /// deltas before it begins with the anchor, whose bytes only the caller's digests can check.
-void read_slices(const Store& store, const StoreRead& read, std::span<const RegionMap> slots,
+void read_slices(const Store& store, const StoreReadRequest& read, std::span<const RegionMap> slots,
                  ChunkSink& sink);
 
 /// Describes a session that reads from a store. No sender can name or dial it.
 Transport store_transport();
 /// Returns a receiver that calls `read_slices`. `slots` must outlive it, and is read only then.
 std::unique_ptr<TransportReceiver> store_receiver(std::shared_ptr<const Store> store,
-                                                  StoreRead read,
+                                                  StoreReadRequest read,
                                                   const std::vector<RegionMap>& slots);
 
 }  // namespace weightsync

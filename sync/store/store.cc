@@ -8,7 +8,7 @@ namespace weightsync {
 namespace {
 
 template <typename Parsed>
-Parsed read_and_parse(Objects& objects, const std::string& path) {
+Parsed read_and_parse(ObjectStorage& objects, const std::string& path) {
   const std::string text = objects.read_all(path, kLargestStoreFile);
   const std::string context = cat("cannot read ", objects.shown(), "/", path, ": ");
   try {
@@ -28,6 +28,13 @@ std::vector<StoreEntry> Store::entries() const {
     if (const auto entry = StoreEntry::named(name)) entries.push_back(*entry);
   }
   return entries;
+}
+
+std::vector<StoreEntry> Store::require_entries() const {
+  objects_->require_bucket();
+  std::vector<StoreEntry> all = entries();
+  if (all.empty()) throw Error(Error::kStore, cat("there is no store with a version at ", shown()));
+  return all;
 }
 
 VersionRecord Store::record_of(const StoreEntry& entry) const {
@@ -63,9 +70,10 @@ void Store::require_no_checkpoints() const {
   if (has_model(names) ||
       std::ranges::any_of(names | std::views::reverse | std::views::take(kFoldersToTry),
                           is_checkpoint)) {
-    throw StoreRefusal(cat(shown(),
-                           " holds a model or checkpoints, and a store needs a folder of its own. "
-                           "Only a relay follows checkpoints, and only in a folder on its host"));
+    throw PermanentStoreError(
+        cat(shown(),
+            " holds a model or checkpoints, and a store needs a folder of its own. "
+            "Only a relay follows checkpoints, and only in a folder on its host"));
   }
 }
 
@@ -113,9 +121,7 @@ void Store::prune(const std::vector<StoreEntry>& entries, int64_t keep_last) con
 }
 
 Version Store::roll_back() const {
-  objects_->require_bucket();
-  const std::vector<StoreEntry> all = entries();
-  if (all.empty()) throw Error(Error::kStore, cat("there is no store with a version at ", shown()));
+  const std::vector<StoreEntry> all = require_entries();
   if (all.back().kind == StoreEntry::kRollback) {
     throw Error(Error::kStore, cat(shown(),
                                    " is rolled back already, and goes back only one "

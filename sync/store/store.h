@@ -11,18 +11,21 @@ namespace weightsync {
 /// Every method is thread-safe.
 class Store {
  public:
-  explicit Store(std::shared_ptr<Objects> objects) : objects_(std::move(objects)) {}
+  explicit Store(std::shared_ptr<ObjectStorage> objects) : objects_(std::move(objects)) {}
 
-  Objects& objects() const { return *objects_; }
+  ObjectStorage& objects() const { return *objects_; }
   const std::string& shown() const { return objects_->shown(); }
 
   /// Returns the visible versions, from the oldest to the newest.
   std::vector<StoreEntry> entries() const;
+  /// Likewise, but throws if the store does not exist or has no version.
+  std::vector<StoreEntry> require_entries() const;
   VersionRecord record_of(const StoreEntry& entry) const;
   /// The last index is cached.
   std::shared_ptr<const AnchorIndex> index_of(const std::string& anchor) const;
 
-  /// Throws StoreRefusal if the location is no store, and holds a model or a run's checkpoints.
+  /// Throws PermanentStoreError if the location is no store, and holds a model or a run's
+  /// checkpoints.
   void require_no_checkpoints() const;
   /// Throws if the entry is of another run, or has a newer format.
   void require_same_run(const StoreEntry& entry, const std::string& run_id) const;
@@ -32,7 +35,7 @@ class Store {
   Version roll_back() const;
 
  private:
-  std::shared_ptr<Objects> objects_;
+  std::shared_ptr<ObjectStorage> objects_;
   mutable std::mutex mutex_;
   mutable std::pair<std::string, std::shared_ptr<const AnchorIndex>> cached_index_;
 };

@@ -1,5 +1,6 @@
 // Fuzzes how a worker reads a store. The input is a record, an anchor.json and the bytes of every
 // other object, with a line break after each of the first two. Their checksums are filled in.
+#include "kernels/cpu/kernels.h"
 #include "server_side/staging/staging.h"
 #include "sync/store/blocks.h"
 #include "sync/store/slice_reader.h"
@@ -12,13 +13,13 @@ std::string take_signed_line(std::string_view& input) {
   const size_t end = std::min(input.find('\n'), input.size());
   const std::string rest = cat("\",", input.substr(0, end));
   input.remove_prefix(std::min(end + 1, input.size()));
-  return cat(R"({"checksum":")", text_digest(rest).hex(), rest);
+  return cat(R"({"checksum":")", cpu::digest_of_bytes(rest).hex(), rest);
 }
 
-class GivenObjects final : public Objects {
+class GivenObjects final : public ObjectStorage {
  public:
   GivenObjects(std::string index, std::string_view other)
-      : Objects("input"), index_(std::move(index)), other_(other) {}
+      : ObjectStorage("input"), index_(std::move(index)), other_(other) {}
 
  protected:
   std::vector<std::string> list_names(const std::string& /*folder*/) override { return {}; }
@@ -47,7 +48,7 @@ void fuzz(std::string_view input) {
   const Store store(std::make_shared<GivenObjects>(std::move(index), input));
   Manifest slots = store.index_of(record.anchor)->tensors.manifest;
   if (total_bytes(slots) > 4 << 20) return;  // no engine's model would fit
-  StoreRead read{.anchor = record.anchor, .deltas = record.deltas};
+  StoreReadRequest read{.anchor = record.anchor, .deltas = record.deltas};
   std::vector<RegionMap> maps;
   std::vector<size_t> leaders;
   for (TensorInfo& slot : slots) {

@@ -17,9 +17,7 @@ TrainingProgress now_at(int64_t step, std::optional<double> epoch) {
 // Returns a time later than that of every checkpoint in the folder, even if this host's clock is
 // behind.
 int64_t time_after(const std::vector<FolderEntry>& all) {
-  int64_t time = std::chrono::duration_cast<std::chrono::milliseconds>(
-                     std::chrono::system_clock::now().time_since_epoch())
-                     .count();
+  int64_t time = unix_milliseconds();
   for (const FolderEntry& each : all) {
     if (each.metadata) time = std::max(time, each.metadata->time + 1);
   }

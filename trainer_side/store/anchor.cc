@@ -35,7 +35,7 @@ void fill_window(ShardExchange& exchange, const HfExport& exported,
   if (offset < std::ssize(header))
     std::copy(header.begin() + offset, header.begin() + std::min(end, std::ssize(header)),
               into.begin());
-  std::vector<TensorBytes> wanted;
+  std::vector<TensorByteRange> wanted;
   std::vector<std::byte*> places;
   for (size_t i = 0; i < file.tensors.size(); ++i) {
     const auto& [info, start] = file.tensors[i];
@@ -75,13 +75,11 @@ std::map<std::string, std::string> small_files(const HfExport& exported, const H
                                                const VersionRecord& record,
                                                const Sidecars& sidecars,
                                                const SharedConfig& config) {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  CheckpointMetadata metadata{
-      .step = record.version.step,
-      .version_id = record.version.id(),
-      .run = record.version.incarnation,
-      .time = std::chrono::duration_cast<std::chrono::milliseconds>(now).count(),
-      .name = record.key};
+  CheckpointMetadata metadata{.step = record.version.step,
+                              .version_id = record.version.id(),
+                              .run = record.version.incarnation,
+                              .time = unix_milliseconds(),
+                              .name = record.key};
   exported.describe_in(metadata);
   std::map<std::string, std::string> files = exported.index();
   files.insert(sidecars.files.begin(), sidecars.files.end());
@@ -93,7 +91,7 @@ std::map<std::string, std::string> small_files(const HfExport& exported, const H
 
 }  // namespace
 
-int64_t write_anchor(SocketGroup& socket_group, ShardExchange& exchange, Objects& objects,
+int64_t write_anchor(SocketGroup& socket_group, ShardExchange& exchange, ObjectStorage& objects,
                      const HeldVersion& held, const VersionRecord& record, const Sidecars& sidecars,
                      const SharedConfig& config) {
   const int64_t share = BlockGrid(held.manifest()).bytes() / socket_group.size() + 1;

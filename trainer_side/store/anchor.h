@@ -9,7 +9,7 @@ namespace weightsync::trainer_side {
 
 /// Collective. Writes the anchor `record.key` from the version that `exchange` offers, and returns
 /// its bytes. Only rank 0's `sidecars` and `config` are used.
-int64_t write_anchor(SocketGroup& socket_group, ShardExchange& exchange, Objects& objects,
+int64_t write_anchor(SocketGroup& socket_group, ShardExchange& exchange, ObjectStorage& objects,
                      const HeldVersion& held, const VersionRecord& record, const Sidecars& sidecars,
                      const SharedConfig& config);
 

@@ -22,9 +22,9 @@ DeltaPartBuilder::DeltaPartBuilder(ShardExchange& exchange, const BlockGrid& gri
 }
 
 void DeltaPartBuilder::add_changes(int64_t begin, int64_t end) {
-  std::vector<TensorBytes> wanted;
+  std::vector<TensorByteRange> wanted;
   for (int64_t block = begin; block < end; ++block) {
-    const TensorBytes bytes = grid_.bytes_of(block);
+    const TensorByteRange bytes = grid_.bytes_of(block);
     if (wanted.empty() || wanted.back().tensor != bytes.tensor) {
       wanted.push_back(bytes);
     } else {
@@ -32,22 +32,23 @@ void DeltaPartBuilder::add_changes(int64_t begin, int64_t end) {
     }
   }
   std::vector<std::vector<Change>> changes(end - begin);
-  exchange_.fetch_changes(wanted, [&](const TensorBytes& range, std::span<const std::byte> coded) {
-    const int64_t last = grid_.block_at(range.tensor, range.offset + range.size - 1);
-    for (int64_t block = grid_.block_at(range.tensor, range.offset); coded.empty() && block <= last;
-         ++block) {
-      blocks_[block - first_].needs_values = true;
-    }
-    DeltaReader reader(coded, range.size / 2);
-    for (auto group = reader.next(); !group.empty(); group = reader.next()) {
-      for (const Change& change : group) {
-        const int64_t offset = range.offset + int64_t{2} * change.word;
-        changes[grid_.block_at(range.tensor, offset) - begin].push_back(
-            {static_cast<uint32_t>(offset % kStoreBlockBytes / 2), change.difference});
-      }
-    }
-    if (reader.is_damaged()) throw Error("its changes cannot be decoded");
-  });
+  exchange_.fetch_changes(
+      wanted, [&](const TensorByteRange& range, std::span<const std::byte> coded) {
+        const int64_t last = grid_.block_at(range.tensor, range.offset + range.size - 1);
+        for (int64_t block = grid_.block_at(range.tensor, range.offset);
+             coded.empty() && block <= last; ++block) {
+          blocks_[block - first_].needs_values = true;
+        }
+        DeltaReader reader(coded, range.size / 2);
+        for (auto group = reader.next(); !group.empty(); group = reader.next()) {
+          for (const Change& change : group) {
+            const int64_t offset = range.offset + int64_t{2} * change.word;
+            changes[grid_.block_at(range.tensor, offset) - begin].push_back(
+                {static_cast<uint32_t>(offset % kStoreBlockBytes / 2), change.difference});
+          }
+        }
+        if (reader.is_damaged()) throw Error("its changes cannot be decoded");
+      });
   for (int64_t number = begin; number < end; ++number) {
     Block& block = blocks_[number - first_];
     std::vector<Change>& own = changes[number - begin];
@@ -74,7 +75,7 @@ DeltaPart DeltaPartBuilder::size() const {
 std::vector<std::byte> DeltaPartBuilder::finish() {
   std::vector<std::byte> object(size().bytes);
   std::vector<std::span<std::byte>> stored;
-  std::vector<TensorBytes> wanted;
+  std::vector<TensorByteRange> wanted;
   std::vector<std::byte*> places;
   std::span rest = std::span(object).subspan(blocks_.size() * kBlockEntryBytes);
   for (size_t i = 0; i < blocks_.size(); ++i) {

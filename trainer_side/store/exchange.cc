@@ -6,8 +6,8 @@
 
 namespace weightsync::trainer_side {
 
-/// `ranges` values of TensorBytes follow. The answer is batches of pieces, each after its size. An
-/// empty batch ends it.
+/// `ranges` values of TensorByteRange follow. The answer is batches of pieces, each after its size.
+/// An empty batch ends it.
 struct ShardExchange::Request {
   uint64_t are_changes = 0;
   uint64_t ranges = 0;
@@ -28,7 +28,7 @@ constexpr size_t kExchangeBatch = 1 << 20;
 constexpr double kSecondsInQueue = 600;
 
 // Returns the parts of `wanted` that this rank sends. Their slot is `number`.
-void add_held_chunks(const HeldVersion& held, const TensorBytes& wanted, size_t number,
+void add_held_chunks(const HeldVersion& held, const TensorByteRange& wanted, size_t number,
                      std::vector<Chunk>& chunks) {
   const int64_t size = size_of(held.manifest().at(wanted.tensor).dtype);
   const int64_t end = wanted.offset + wanted.size;
@@ -65,7 +65,7 @@ void ShardExchange::offer(std::shared_ptr<const ExchangedVersion> version) {
   offered_.swap(version);
 }
 
-void ShardExchange::answer(bool are_changes, std::span<const TensorBytes> wanted,
+void ShardExchange::answer(bool are_changes, std::span<const TensorByteRange> wanted,
                            const TakeBatch& take) {
   std::unique_lock lock(mutex_);
   const std::shared_ptr<const ExchangedVersion> version = offered_;
@@ -115,7 +115,7 @@ void ShardExchange::answer_ranks() {
     try {
       Socket socket = acceptor_->accept(after(1e9));
       const auto request = socket.receive_value<Request>(after(timeout_));
-      std::vector<TensorBytes> wanted(request.ranges);
+      std::vector<TensorByteRange> wanted(request.ranges);
       socket.receive(std::as_writable_bytes(std::span(wanted)), after(timeout_));
       answer(request.are_changes != 0, wanted, [&](std::span<const std::byte> batch) {
         const uint64_t size = batch.size();
@@ -129,7 +129,7 @@ void ShardExchange::answer_ranks() {
   }
 }
 
-void ShardExchange::fetch(bool are_changes, std::span<const TensorBytes> wanted,
+void ShardExchange::fetch(bool are_changes, std::span<const TensorByteRange> wanted,
                           const TakePiece& take) {
   if (wanted.empty()) return;
   const TakeBatch take_batch = [&](std::span<const std::byte> batch) {
@@ -167,10 +167,10 @@ void ShardExchange::fetch(bool are_changes, std::span<const TensorBytes> wanted,
   }
 }
 
-void ShardExchange::fetch_values(std::span<const TensorBytes> wanted,
+void ShardExchange::fetch_values(std::span<const TensorByteRange> wanted,
                                  std::span<std::byte* const> places) {
   int64_t missing = 0;
-  for (const TensorBytes& range : wanted) missing += range.size;
+  for (const TensorByteRange& range : wanted) missing += range.size;
   fetch(false, wanted, [&](const PieceHeader& piece, std::span<const std::byte> bytes) {
     std::ranges::copy(bytes, places[piece.range] + (piece.offset - wanted[piece.range].offset));
     missing -= std::ssize(bytes);
@@ -178,7 +178,8 @@ void ShardExchange::fetch_values(std::span<const TensorBytes> wanted,
   if (missing != 0) throw Error("the ranks' shards do not add up to whole tensors");
 }
 
-void ShardExchange::fetch_changes(std::span<const TensorBytes> wanted, const TakeChanges& take) {
+void ShardExchange::fetch_changes(std::span<const TensorByteRange> wanted,
+                                  const TakeChanges& take) {
   fetch(true, wanted, [&](const PieceHeader& piece, std::span<const std::byte> coded) {
     take({wanted[piece.range].tensor, piece.offset, piece.size}, coded);
   });

@@ -33,12 +33,12 @@ class ShardExchange {
   void offer(std::shared_ptr<const ExchangedVersion> version);
 
   /// Writes the values of each of `wanted`, which must not overlap, to its place.
-  void fetch_values(std::span<const TensorBytes> wanted, std::span<std::byte* const> places);
+  void fetch_values(std::span<const TensorByteRange> wanted, std::span<std::byte* const> places);
 
   /// Gets a range in which something may have changed, with its encoded changes. If those are
   /// empty, they are unknown, and the range's values are needed.
-  using TakeChanges = std::function<void(const TensorBytes& range, std::span<const std::byte>)>;
-  void fetch_changes(std::span<const TensorBytes> wanted, const TakeChanges& take);
+  using TakeChanges = std::function<void(const TensorByteRange& range, std::span<const std::byte>)>;
+  void fetch_changes(std::span<const TensorByteRange> wanted, const TakeChanges& take);
 
  private:
   struct Request;
@@ -46,8 +46,8 @@ class ShardExchange {
   using TakeBatch = std::function<void(std::span<const std::byte>)>;
   using TakePiece = std::function<void(const PieceHeader&, std::span<const std::byte>)>;
 
-  void fetch(bool are_changes, std::span<const TensorBytes> wanted, const TakePiece& take);
-  void answer(bool are_changes, std::span<const TensorBytes> wanted, const TakeBatch& take);
+  void fetch(bool are_changes, std::span<const TensorByteRange> wanted, const TakePiece& take);
+  void answer(bool are_changes, std::span<const TensorByteRange> wanted, const TakeBatch& take);
   void answer_ranks();
 
   const int rank_;

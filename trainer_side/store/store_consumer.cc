@@ -13,11 +13,10 @@ constexpr double kSecondsToAppear = 10;
 // The number follows all earlier writers', whatever the clocks say. The clock only keeps the order
 // right if the store's listing is stale.
 std::string StoreConsumer::register_writer(const std::string& incarnation) {
-  Objects& objects = store_->objects();
+  ObjectStorage& objects = store_->objects();
   objects.require_bucket();
   store_->require_no_checkpoints();
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  int64_t number = std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
+  int64_t number = unix_milliseconds();
   for (const std::string& writer : objects.list(kWritersFolder))
     number = std::max(number, writer_number_in(writer) + 1);
   if (const std::vector<StoreEntry> entries = store_->entries(); !entries.empty()) {

@@ -64,7 +64,7 @@ bool VersionWriter::has_anchor(const std::string& key) const {
   try {
     store_->objects().read_some(path_in_anchor(key, kAnchorFile), 0, 1);
     return true;
-  } catch (const StoreRefusal& error) {
+  } catch (const PermanentStoreError& error) {
     log::warning("the next version in the store is an anchor, as the last is gone: ", error.what());
     return false;
   }

@@ -12,7 +12,7 @@ struct StoreOptions {
   int64_t anchor_every = 25;
   std::optional<int64_t> keep_last = 100;
   /// Replaces `access`, if set. Tests use it to add faults.
-  std::shared_ptr<Objects> objects;
+  std::shared_ptr<ObjectStorage> objects;
 
   bool is_set() const { return objects || !access.location.empty(); }
 };

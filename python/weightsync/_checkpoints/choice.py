@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from weightsync._checkpoints.downloads import DamagedDownload, Download
+from weightsync._checkpoints.downloads import CheckpointDownload, DamagedDownload
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.sources import Candidate, CheckpointSources, checkpoints_in, damage_in
 from weightsync._errors import CheckpointError
@@ -21,7 +21,9 @@ class ChosenCheckpoint(NamedTuple):
     # Whether every rank can read `path`. If not, rank 0 broadcasts the tensors.
     is_seen_by_all: bool
     is_distributed: bool = False  # whether torch.distributed.checkpoint has saved it
-    download: Download | None = None  # for a URL. `path` then has only what this has fetched.
+    download: CheckpointDownload | None = (
+        None  # for a URL. `path` then has only what this has fetched.
+    )
 
     @property
     def shown(self) -> str:
@@ -123,7 +125,7 @@ def use_newest(
             continue
         damage: list[Any] = []
         if "url" in metadata:
-            download = Download(ranks, sources, path, metadata)
+            download = CheckpointDownload(ranks, sources, path, metadata)
             choice = ChosenCheckpoint(download.path, metadata, ranks.size == 1, download=download)
         else:
             damage, is_seen_by_all = _damage(ranks, Path(path), metadata)

@@ -20,7 +20,7 @@ class DamagedDownload(Exception):
     """Is raised on all ranks, before any has changed a weight, so that they try an older one."""
 
 
-class Download:
+class CheckpointDownload:
     """Every method is collective. Each rank has a folder of its own, `path`.
 
     Rank 0 takes the small files and the headers, which it broadcasts. The large files come only

@@ -14,7 +14,7 @@ from weightsync._remote.file_systems import Job
 Location = str | os.PathLike[str]
 
 
-class Access(NamedTuple):
+class StoreAccess(NamedTuple):
     """Mirrors StoreAccess in sync/store/objects.h. The binding reads it by name."""
 
     location: bytes
@@ -67,17 +67,17 @@ def settings_for(url: str) -> Job:
     return {"conf": fsspec.config.conf, "implementation": implementation}
 
 
-def access_to(option: str, location: object, timeout: float) -> Access:
+def access_to(option: str, location: object, timeout: float) -> StoreAccess:
     """`option` names the location in errors."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if not text or not isinstance(text, str) or "\0" in text:
         raise Error(f"{option} must be a folder or a URL, not {without_secrets(repr(location))}")
     if "://" not in (text := location_of(text)):
-        return Access(os.fsencode(text), [], "", timeout)
+        return StoreAccess(os.fsencode(text), [], "", timeout)
     require_utf8(option, without_secrets(text))
     try:
         settings = json.dumps(settings_for(text))
     except (ImportError, TypeError, ValueError) as error:
         raise Error(f"cannot use {without_secrets(text)}: {error}") from error
     program = list(map(os.fsencode, command_for("weightsync._remote.objects")))
-    return Access(text.encode(), program, settings, timeout)
+    return StoreAccess(text.encode(), program, settings, timeout)

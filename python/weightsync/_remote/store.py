@@ -3,7 +3,7 @@
 import dataclasses
 
 from weightsync._errors import Error
-from weightsync._remote.locations import Access, Location, access_to
+from weightsync._remote.locations import Location, StoreAccess, access_to
 
 _MOST_BETWEEN_ANCHORS = 1000
 _SECONDS_TO_RETRY = 60  # for an engine, which has no timeout of its own
@@ -27,7 +27,7 @@ class Store:
             raise Error(f"keep_last must be a whole number from 1, or None, not {last!r}")
 
 
-def access_to_follow(follow: Location | Store) -> Access:
+def access_to_follow(follow: Location | Store) -> StoreAccess:
     return access_to(
         "follow", follow.url if isinstance(follow, Store) else follow, _SECONDS_TO_RETRY
     )

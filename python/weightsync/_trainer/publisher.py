@@ -27,7 +27,7 @@ from weightsync._model.fp8 import DType, encoding_of
 from weightsync._model.hf_layout.names import Naming, Renames, Skips, refuse_unmatched
 from weightsync._model.peft.adapters import Choice, checked_choice
 from weightsync._model.user_wrappers import Wrapper
-from weightsync._remote.locations import Access, Location, access_to, location_of
+from weightsync._remote.locations import Location, StoreAccess, access_to, location_of
 from weightsync._remote.store import Store
 from weightsync._trainer import full_tensors
 from weightsync._trainer.engines import Engines, EnginesOption, requirement_of
@@ -315,7 +315,7 @@ class Publisher:
             self._lock.release()
 
 
-def _access_to(store: Store, checkpoints: Checkpoints | None, timeout: float) -> Access:
+def _access_to(store: Store, checkpoints: Checkpoints | None, timeout: float) -> StoreAccess:
     access = access_to("store", store.url, timeout)
     taken = [checkpoints.folder, *listed_locations(checkpoints.upload)] if checkpoints else []
     if location_of(store.url) in map(location_of, taken):

@@ -22,13 +22,8 @@ from weightsync._trainer.full_tensors import full_tensors
 from weightsync._trainer.publisher import Publisher
 from weightsync._verl.host_copy import Layout
 
-_OF_THE_MODEL = (
-    "adapter",
-    "rename",
-    "skip",
-    "dtype",
-    "timeout",
-)  # which a colocated engine can use too
+# The options that apply to a colocated engine too.
+_OF_THE_MODEL = ("adapter", "rename", "skip", "dtype", "timeout")
 _VERLS_TIMEOUT = 600  # the ranks wait for each other while one of them wakes the engine
 
 

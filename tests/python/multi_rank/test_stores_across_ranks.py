@@ -13,7 +13,7 @@ import weightsync
 from reference import assert_same, weights_of
 from runs import Run, flip_a_bit
 from stores import await_step, entries_of, nudge
-from weightsync._checkpoints.downloads import Download
+from weightsync._checkpoints.downloads import CheckpointDownload
 from wrappings import WRAPPINGS, gathered_into
 
 CASES = {}
@@ -67,7 +67,7 @@ def from_a_url_each_rank_downloads_only_its_part_and_damage_is_passed_over(wrapp
     second, fetched, fetch = (
         Run(WRAPPINGS[wrapping](models.llama(1)), seed=1),
         set(),
-        Download.fetch,
+        CheckpointDownload.fetch,
     )
 
     def noting(self, names, only_headers=False):
@@ -75,7 +75,7 @@ def from_a_url_each_rank_downloads_only_its_part_and_damage_is_passed_over(wrapp
         return fetch(self, names, only_headers)
 
     with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(Download, "fetch", noting)
+        patches.setattr(CheckpointDownload, "fetch", noting)
         with pytest.warns(RuntimeWarning, match=r"passing over step-2, .*optimizer-1"):
             assert second.resume(f"local://{folder}") == 1
     assert second.train(1) == losses

@@ -7,10 +7,10 @@ namespace weightsync::trainer_side {
 namespace {
 
 // A folder's objects, which a test can watch, slow down and fail.
-class WatchedObjects final : public Objects {
+class WatchedObjects final : public ObjectStorage {
  public:
   explicit WatchedObjects(const std::string& folder)
-      : Objects(folder), inner_(folder_objects(folder)) {}
+      : ObjectStorage(folder), inner_(folder_objects(folder)) {}
 
   std::function<void(const std::string& name)> before_change = [](const std::string& /*name*/) {};
   std::atomic<int64_t> bytes_read = 0;
@@ -35,7 +35,7 @@ class WatchedObjects final : public Objects {
   }
 
  private:
-  std::shared_ptr<Objects> inner_;
+  std::shared_ptr<ObjectStorage> inner_;
 };
 
 class Stores : public testing::TestWithParam<Ends> {
