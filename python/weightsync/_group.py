@@ -1,8 +1,10 @@
 """The trainer's process group, as the few collectives that the C++ core needs."""
 
+import atexit
 import datetime
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,18 @@ import torch.distributed as dist
 from weightsync._errors import Error
 
 _WAIT_SECONDS = 0.2  # between checks for Ctrl-C
+
+# The views that collectives were given, by id. Each lives until the process group drops it.
+_lent_views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+
+@atexit.register
+def _await_lent_views() -> None:
+    # Gloo's thread drops its tensors just after a collective has ended, and takes the GIL for that.
+    # If the interpreter is shutting down by then, the process aborts.
+    deadline = time.monotonic() + 1
+    while _lent_views and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 class TorchGroup:
@@ -38,6 +52,8 @@ class TorchGroup:
         return self._buffer[:size]
 
     def _run(self, collective: Callable[..., Any], *tensors: object, queues: bool = False) -> None:
+        if self._device.type == "cpu":
+            _lent_views.update({id(t): t for t in tensors if isinstance(t, torch.Tensor)})
         try:
             work = collective(*tensors, group=self._group, async_op=True)
             if queues:
