@@ -49,14 +49,14 @@ def test_every_version_arrives_whole_and_in_order_through_faults(fault, proxy, s
             until(lambda step=step: receiver.version == step, f"step {step}", 120)
             assert_same(engine, trainer)
         proxy.fault_for = lambda *_: None
-        publisher.publish(9)
-        await_step(receiver, 9)
-    assert steps == list(range(1, 10)) and len(proxy.faults) > 5
-    assert [json.loads(s3.cat_file(each))["step"] for each in s3.find(f"{URL}/versions")] == [
-        7,
-        8,
-        9,
-    ]
+        # What a stale listing has hidden from one pruning is removed by the next.
+        for step in (9, 10, 11):
+            nudge(trainer, step)
+            publisher.publish(step)
+            await_step(receiver, step)
+    assert steps == list(range(1, 12)) and len(proxy.faults) > 5
+    records = [json.loads(s3.cat_file(each)) for each in s3.find(f"{URL}/versions")]
+    assert [record["step"] for record in records] == [10, 11]
     assert len(s3.find(f"{URL}/anchors")) == 4
 
 
