@@ -100,6 +100,15 @@ Finding check_nccl(const Json& offer, const Machine& machine) {
           "Install one version of nvidia-nccl on both sides"};
 }
 
+Finding check_rdma_of_engine(const Json& offer, const Machine& machine) {
+  if (offer.at("rdma").is_string()) return {"rdma", Finding::kMissing, offer["rdma"]};
+  const RdmaDevices devices = offer["rdma"];
+  const std::string text = "the engine has NIXL with " + devices.backend();
+  if (devices.kind != RdmaDevices::kCard) return {"rdma", Finding::kMissing, text};
+  if (machine.rdma == RdmaDevices::kCard) return {"rdma", Finding::kWorks, text};
+  return {"rdma", Finding::kMissing, text + ", and this machine cannot use RDMA"};
+}
+
 Findings check_worker(const Control& control, size_t worker, const Address& address,
                       const CallOptions& access, const Machine& machine) {
   const Json offer = ask(control, calls::kProbe, {worker}, after(access.timeout));
@@ -130,7 +139,7 @@ Findings check_worker(const Control& control, size_t worker, const Address& addr
           throw Error(cat("port ", port, " leads to something else than the engine"));
         return cat("its data port, ", port, ", is reached");
       });
-  Findings found{shm, tcp, check_nccl(offer, machine)};
+  Findings found{shm, tcp, check_nccl(offer, machine), check_rdma_of_engine(offer, machine)};
   for (Finding& each : found) {
     if (worker > 0)
       each.text = cat("worker ", worker, own_host.empty() ? "" : " at ", own_host, ": ", each.text);

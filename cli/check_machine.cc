@@ -1,14 +1,12 @@
 // The checks that `weightsync doctor` runs on the local machine.
 #include <dlfcn.h>
 
-#include <sstream>
-
 #include "cli/checkup.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
-#include "sync/base/environment.h"
 #include "sync/base/mapping.h"
 #include "sync/gpu/nccl.h"
+#include "sync/transport/rdma/nixl.h"
 
 namespace weightsync::cli {
 namespace {
@@ -33,22 +31,6 @@ Finding check_shared_memory() {
     return {"shared memory", Finding::kMissing, error.what(),
             "Allow memfd_create in the sandbox. Until then, versions go over tcp"};
   }
-}
-
-// Returns the folders in PYTHONPATH, and the package folders of this command's Python environment.
-std::vector<Path> package_folders() {
-  std::vector<Path> folders;
-  std::istringstream paths(environment_variable("PYTHONPATH"));
-  for (std::string path; std::getline(paths, path, ':');) folders.emplace_back(path);
-  std::error_code unread;
-  for (const auto& each :
-       std::filesystem::directory_iterator(python_script().parent_path() / "../lib", unread)) {
-    for (const char* name : {"site-packages", "dist-packages"}) {
-      if (std::filesystem::is_directory(each.path() / name, unread))
-        folders.push_back(each.path() / name);
-    }
-  }
-  return folders;
 }
 
 std::string release_of(const std::string& package, const std::vector<Path>& folders) {
@@ -106,12 +88,28 @@ void check_gpu(const std::vector<Path>& folders, Machine& machine) {
   }
 }
 
+// Starts an agent, since a container may see a card in /sys and have no access to it.
+void check_rdma(Machine& machine) {
+  try {
+    const RdmaDevices devices = nixl::require();
+    nixl::Agent(false).register_memory(Mapping::anonymous(kReadBytes));
+    machine.rdma = devices.kind;
+    const bool is_card = devices.kind == RdmaDevices::kCard;
+    machine.findings.push_back(
+        {"RDMA", is_card ? Finding::kWorks : Finding::kMissing, "NIXL with " + devices.backend(),
+         is_card ? "" : "That is no RDMA card, so only transport=\"rdma\" uses it"});
+  } catch (const Error& error) {
+    machine.findings.push_back({"RDMA", Finding::kMissing, error.what()});
+  }
+}
+
 }  // namespace
 
 Machine check_machine() {
   const std::vector<Path> folders = package_folders();
   Machine machine{{check_processor(), check_shared_memory(), check_packages(folders)}};
   check_gpu(folders, machine);
+  check_rdma(machine);
   return machine;
 }
 

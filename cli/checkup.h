@@ -3,6 +3,7 @@
 
 #include "cli/commands.h"
 #include "sync/net/address.h"
+#include "sync/transport/rdma/devices.h"
 
 namespace weightsync::cli {
 
@@ -21,6 +22,7 @@ struct Finding {
 struct Machine {
   std::vector<Finding> findings;
   int nccl = 0;  // NCCL's version, or 0 if it cannot be used
+  RdmaDevices::Kind rdma = RdmaDevices::kNone;
 };
 
 Machine check_machine();

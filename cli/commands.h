@@ -22,6 +22,8 @@ struct CallOptions {
 
 /// Returns the path of the script that runs the commands that need PyTorch. It may not exist.
 Path python_script();
+/// Returns the folders in PYTHONPATH, and the package folders of this command's Python environment.
+std::vector<Path> package_folders();
 
 /// Returns whether a command's argument is an engine's address, rather than a folder or the URL
 /// of a file system.
@@ -60,6 +62,8 @@ struct RelayArguments {
   std::vector<std::string> engines;
   ReceiverOptions receiver{.listen = "127.0.0.1:8100"};
   std::string require = "all";
+  std::string transport = "auto";
+  std::optional<bool> fan_out;
   IgnoredSettings ignored;
 };
 int relay(const RelayArguments& arguments, const CallOptions& access);

@@ -72,6 +72,7 @@ Forwarder::Forwarder(const RelayArguments& arguments, const CallOptions& access)
       access_(access),
       own_credentials_{.sender = random_key(), .watches = true} {
   const Requirement requirement = Requirement::named(arguments.require);
+  transports_from(Device(), arguments.transport);
   std::vector<EngineHandle> engines;
   for (const std::string& url : urls_)
     controls_.push_back(engines.emplace_back(engine_at(url, access.token, true)).control);
@@ -96,13 +97,14 @@ Forwarder::Forwarder(const RelayArguments& arguments, const CallOptions& access)
   const auto monitor = std::make_shared<HealthMonitor>(HealthMonitor::Options{
       .urls = urls_, .token = access.token, .timeout = access.timeout, .on_order = on_order});
   monitor->reuse_controls(engines);
-  fleet_.emplace(std::move(engines), Fleet::Options{.transport = "auto",
-                                                    .credentials = own_credentials_,
-                                                    .requirement = requirement,
-                                                    .health = [monitor](const std::string& url) {
-                                                      return monitor->health(url);
-                                                    }});
-  catch_up_.emplace(single_rank_, monitor, own_credentials_, access.timeout);
+  fleet_.emplace(
+      std::move(engines),
+      Fleet::Options{.transport = arguments.transport,
+                     .credentials = own_credentials_,
+                     .requirement = requirement,
+                     .health = [monitor](const std::string& url) { return monitor->health(url); },
+                     .fan_out = arguments.fan_out});
+  catch_up_.emplace(single_rank_, monitor, own_credentials_, access.timeout, arguments.fan_out);
 }
 
 std::vector<Json> Forwarder::start(const std::shared_ptr<server_side::Coordinator>& coordinator) {
@@ -138,7 +140,7 @@ server_side::EngineModel Forwarder::declared() {
 
 std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors) {
   for (const uint64_t id : fleet_->drop_lost_links(single_rank_, pool_.ids())) pool_.retire(id);
-  return WeightBuffer::allocate(tensors, [&](int64_t size) {
+  auto buffer = WeightBuffer::allocate(tensors, [&](int64_t size) {
     if (std::exchange(snapshot_bytes_, size) != size) pool_.clear();
     pool_.count_leases();
     const auto snapshot = pool_.take(size + kAlignment, Placement::kSharedHost, Device());
@@ -147,6 +149,8 @@ std::shared_ptr<WeightBuffer> Forwarder::allocate_buffer(const Manifest& tensors
     pool_.release();  // a relay keeps no spare, as each snapshot holds the whole model
     return std::shared_ptr<Memory>(snapshot, snapshot->memory.get());  // this pointer is a lease
   });
+  buffer->snapshot = receiving_.lock();
+  return buffer;
 }
 
 void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incoming) {
@@ -155,6 +159,7 @@ void Forwarder::stage(const WeightBuffer& buffer, const IncomingVersion& incomin
   const auto captured = std::make_shared<HeldVersion>(held_in(buffer, tensors_, config_, incoming));
   captured->snapshot = receiving_.lock();
   UpdateRequest request = incoming.request.update;
+  request.route = {};
   // The trainer's commit may wait for its other engines.
   request.commit_delay += kGraceSeconds + seconds_until(incoming.deadline) - timeout;
   staged_ = {captured, request,       ready(request.version), incoming.request.adapter,

@@ -11,6 +11,7 @@
 #include "sync/base/error.h"
 #include "sync/checkpoint/listing.h"
 #include "sync/store/objects.h"
+#include "sync/transport/rdma/library.h"
 
 namespace weightsync::cli {
 
@@ -99,6 +100,11 @@ CLI::App* add_relay(CLI::App& app, RelayArguments& arguments) {
       ->add_option("--require", arguments.require,
                    "How many engines must take a version, or what share")
       ->capture_default_str();
+  command->add_option("--transport", arguments.transport, "To the engines: auto, shm, tcp or rdma")
+      ->capture_default_str();
+  command->add_flag(
+      "--fan-out,!--no-fan-out", arguments.fan_out,
+      "Whether the engines pass versions on to each other. By default, where it pays");
   command->add_option("--follow", receiver.follow,
                       "Serve the newest version of this store, or checkpoint of this run's folder");
   return command;
@@ -145,7 +151,7 @@ int run(int argc, char** argv) {
                    "A Hugging Face safetensors folder or its URL, or an engine")
       ->required();
   push_command->add_option("URL", push_arguments.urls, "Engines")->required();
-  push_command->add_option("--transport", push_arguments.transport, "auto, shm or tcp")
+  push_command->add_option("--transport", push_arguments.transport, "auto, shm, tcp or rdma")
       ->capture_default_str();
   push_command->add_flag("--force", push_arguments.force,
                          "Push even while a live trainer holds the engine");
@@ -257,6 +263,7 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     std::signal(SIGPIPE, SIG_IGN);
+    weightsync::nixl::set_package_folders(weightsync::cli::package_folders());
     return weightsync::cli::run(argc, argv);
   } catch (const std::exception& error) {
     std::cerr << "weightsync: " << weightsync::printable(error.what()) << '\n';

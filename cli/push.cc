@@ -50,6 +50,7 @@ Json push(const Source& source, const PushArguments& arguments, const CallOption
                       {"version", report.step},
                       {"transport", engine.transport},
                       {"bytes_sent", engine.bytes_sent},
+                      {"source", engine.source.empty() ? Json() : Json(engine.source)},
                       {"seconds", report.serving_seconds}});
   }
   return served;
@@ -66,10 +67,14 @@ void print_served(const Json& engines, bool as_json) {
       std::cout << " (no transfer)\n";
       continue;
     }
-    std::cout << std::fixed << std::setprecision(1) << " ("
-              << engine["bytes_sent"].get<double>() / 1e6 << " MB over "
-              << engine["transport"].get<std::string>() << " in " << std::setprecision(2)
-              << engine["seconds"].get<double>() << " s)\n";
+    std::cout << std::fixed << std::setprecision(1) << " (";
+    if (engine["source"].is_null()) {
+      std::cout << engine["bytes_sent"].get<double>() / 1e6 << " MB";
+    } else {
+      std::cout << "from " << engine["source"].get<std::string>();
+    }
+    std::cout << " over " << engine["transport"].get<std::string>() << " in "
+              << std::setprecision(2) << engine["seconds"].get<double>() << " s)\n";
   }
 }
 

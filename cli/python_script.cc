@@ -1,7 +1,9 @@
-// Finds the script that runs the Python commands.
+// Finds the script that runs the Python commands, and the packages beside it.
 #include <cerrno>
+#include <sstream>
 
 #include "cli/commands.h"
+#include "sync/base/environment.h"
 
 namespace weightsync::cli {
 
@@ -15,6 +17,21 @@ Path python_script() {
   const Path as_called =
       std::filesystem::canonical(program_invocation_name, unknown).replace_filename(kName);
   return unknown || std::filesystem::exists(own) ? own : as_called;
+}
+
+std::vector<Path> package_folders() {
+  std::vector<Path> folders;
+  std::istringstream paths(environment_variable("PYTHONPATH"));
+  for (std::string path; std::getline(paths, path, ':');) folders.emplace_back(path);
+  std::error_code unread;
+  for (const auto& each :
+       std::filesystem::directory_iterator(python_script().parent_path() / "../lib", unread)) {
+    for (const char* name : {"site-packages", "dist-packages"}) {
+      if (std::filesystem::is_directory(each.path() / name, unread))
+        folders.push_back(each.path() / name);
+    }
+  }
+  return folders;
 }
 
 }  // namespace weightsync::cli

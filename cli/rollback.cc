@@ -203,7 +203,8 @@ class Rollback {
         served_.push_back({{"url", targets_[i].url},
                            {"version", targets_[i].version().at("version")},
                            {"transport", nullptr},
-                           {"bytes_sent", 0}});
+                           {"bytes_sent", 0},
+                           {"source", nullptr}});
       }
     }
     std::ranges::sort(served_.get_ref<Json::array_t&>(), {}, [&](const Json& engine) {

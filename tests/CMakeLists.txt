@@ -11,7 +11,7 @@ add_library(
                                trainer_side/plan/version_schema_test.cc trainer_side/capture/gpu_delta_test.cc
                                trainer_side/gpu_publisher_test.cc trainer_side/workers_test.cc
                                trainer_side/loaders_test.cc trainer_side/staging_place_test.cc
-                               trainer_side/store/store_test.cc)
+                               trainer_side/store/store_test.cc trainer_side/fan_out_test.cc)
 target_link_libraries(weightsync_device_tests PUBLIC weightsync_trainer_side weightsync_server_side
                                                    GTest::gtest)
 weightsync_unite(weightsync_device_tests)
@@ -32,8 +32,11 @@ if(WEIGHTSYNC_TESTS STREQUAL "GPU")
 endif()
 
 add_library(weightsync_stand_in OBJECT support/stand_in/memory.cc support/stand_in/nccl.cc support/stand_in/streams.cc
-                                       support/stand_in/work.cc)
+                                       support/stand_in/rdma_host.cc support/stand_in/work.cc)
 target_link_libraries(weightsync_stand_in PUBLIC weightsync_trainer_side weightsync_server_side)
+execute_process(COMMAND python3 -c "import sysconfig; print(sysconfig.get_path('platlib'), end='')"
+                OUTPUT_VARIABLE package_folder)
+target_compile_definitions(weightsync_stand_in PRIVATE PACKAGE_FOLDER="${package_folder}")
 weightsync_unite(weightsync_stand_in)
 
 weightsync_test(
@@ -50,7 +53,7 @@ weightsync_test(
   server_side/http/connections_test.cc sync/net/socket_test.cc sync/net/tls_test.cc sync/protocol/messages_test.cc
   trainer_side/capture/capture_test.cc sync/delivery/catch_up_policy_test.cc
   trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc
-  sync/transport/many_workers_test.cc trainer_side/nccl_order_test.cc
+  sync/transport/rdma_test.cc trainer_side/rdma_choice_test.cc sync/delivery/chains_test.cc sync/transport/many_workers_test.cc trainer_side/nccl_order_test.cc
   trainer_side/fleet_test.cc trainer_side/decisions_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_device_tests weightsync_stand_in OpenSSL::SSL)
 weightsync_unite(weightsync_tests)

@@ -30,7 +30,8 @@ FleetConsumer::FleetConsumer(Group& group, const PublisherOptions& options, Engi
                   },
               .delta = options.delta,
               .before_commit = options.before_commit,
-              .locality = options.locality}) {
+              .locality = options.locality,
+              .fan_out = options.snapshot ? options.fan_out : false}) {
   queue_.connect(group, options.timeout);
   queue_.on_delivered = [this](Delivery each) {
     const Credentials& ours = fleet_.credentials();
@@ -109,7 +110,8 @@ CapturePlan FleetConsumer::own_plan(const GlobalModel& global, const SharedSchem
 void FleetConsumer::begin_catching_up() {
   catch_up_.reset();
   if (monitor_ && !options_.is_push)
-    catch_up_ = std::make_unique<CatchUp>(group_, monitor_, fleet_.credentials(), options_.timeout);
+    catch_up_ = std::make_unique<CatchUp>(group_, monitor_, fleet_.credentials(), options_.timeout,
+                                          options_.fan_out, options_.locality);
 }
 
 std::optional<Withdrawal> FleetConsumer::withdraw_for(const PublishCall& call) {
@@ -190,10 +192,12 @@ void FleetConsumer::take(const PublishCall& call, std::shared_ptr<const HeldVers
 void FleetConsumer::preview(const GlobalModel& global, Preview& preview) {
   preview.schema = schema_for_engines(global);
   const UpdateTransaction::Participants participants = fleet_.participants();
+  const FanOut fan_out(group_, participants.links, participants.fan_out, {}, options_.timeout);
   std::optional<CapturePlan> plan;
   for (const EngineLink* link : participants.links) {
     preview.engines.push_back({link->engine.name, std::string(link->transport.name),
-                               payload_of(link->planned), 0, link->notes});
+                               payload_of(link->planned), 0, link->notes, link->backend});
+    fan_out.amend(*link, preview.engines.back());
     if (link->transport.is_mixed()) {
       if (!plan) plan = own_plan(global, preview.schema);
       preview.bytes_by_transport[link->engine.name] =

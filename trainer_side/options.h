@@ -33,7 +33,8 @@ struct PublisherOptions {
   InFlight in_flight = InFlight::kFinish;
   Requirement require;
   Backlog backlog = Backlog::kWait;
-  std::optional<bool> delta;  // if unset, deltas are used where they are faster
+  std::optional<bool> delta;    // if unset, deltas are used where they are faster
+  std::optional<bool> fan_out;  // if unset, versions fan out where that is faster
   std::string run_id;
   std::string serve_as;  // as in `engine_control`; only rank 0's is used
   Token token;           // only rank 0's is used

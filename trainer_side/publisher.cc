@@ -12,16 +12,19 @@ constexpr size_t kLongestRunId = 256;
 constexpr int64_t kBucketBesideWholeTensors = 1 << 20;
 
 // Collective. Ranks that captured in different dtypes would write over each other.
+const char* text_of(std::optional<bool> setting) {
+  return !setting ? "auto" : *setting ? "True" : "False";
+}
+
 void require_same_options(Group& group, const PublisherOptions& options) {
   const std::string mine =
       cat("dtype=", options.encoding.text(), ", transport=", options.transport,
           ", checkpoint dtype=", options.checkpoints.encoding.text(),
           options.checkpoints.policy.interval.final ? ", final=True" : "",
           ", snapshot=", options.snapshot ? "True" : "False", ", require=", options.require.text(),
-          ", backlog=", kBacklogNames.at(static_cast<size_t>(options.backlog)), ", delta=",
-          !options.delta   ? "auto"
-          : *options.delta ? "True"
-                           : "False",
+          ", backlog=", kBacklogNames.at(static_cast<size_t>(options.backlog)),
+          ", delta=", text_of(options.delta),
+          options.fan_out ? cat(", fan_out=", text_of(options.fan_out)) : "",
           options.run_id.empty() ? "" : ", run_id=", options.run_id,
           options.store.is_set() ? cat(", a store with anchor_every=", options.store.anchor_every)
                                  : "");
@@ -31,6 +34,9 @@ void require_same_options(Group& group, const PublisherOptions& options) {
       throw Error(cat("rank ", group.rank(), " has ", mine, ", but rank 0 ", first));
     if (options.delta == true && !options.snapshot)
       throw Error("delta=True compares with the last snapshot, so it needs snapshot=True");
+    if (options.fan_out == true && !options.snapshot)
+      throw Error(
+          "fan_out=True falls back on the snapshot if a peer fails, so it needs snapshot=True");
     if (options.store.is_set() && !options.snapshot)
       throw Error(
           "a store is written in the background from a snapshot, so it needs snapshot=True");

@@ -42,6 +42,7 @@ trainer_side::PublisherOptions core_options(const PublisherOptions& options) {
       .require = Requirement::named(options.require),
       .backlog = trainer_side::backlog_named(options.backlog),
       .delta = options.delta,
+      .fan_out = options.fan_out,
       .run_id = options.run_id,
       .token = Token::from(options.token),
       .timeout = options.timeout,

@@ -77,7 +77,8 @@ struct PublisherOptions {
   std::function<std::vector<std::string>()> list_engines;
   std::string require = "all";  // or a number or a fraction of engines, such as "3" or "0.75"
   std::string backlog = "wait";
-  std::optional<bool> delta;  // by default, deltas are sent where they are faster
+  std::optional<bool> delta;    // by default, deltas are sent where they are faster
+  std::optional<bool> fan_out;  // by default, replicas pass versions on where that is faster
   std::string run_id;
   std::optional<double> drain_timeout;  // by default 1800 s, or `timeout` if that is longer
   /// The folder or URL of a store that gets every version. A URL needs the Python package.

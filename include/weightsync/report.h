@@ -11,9 +11,11 @@ namespace weightsync {
 struct EngineReport {
   std::string name;
   std::string transport;
-  int64_t bytes_sent = 0;
+  int64_t bytes_sent = 0;  // by the trainer, and not by another engine
   double pause_seconds = 0;
   std::vector<std::string> notes;  // where a slower path was taken, and why
+  std::string backend;  // for rdma: NIXL's backend and its devices, such as "UCX on mlx5_0"
+  std::string source;   // the engine that has passed the version on to this one, if any
 };
 
 /// Times are measured from the start of the call.

@@ -5,6 +5,7 @@
 #include "sync/base/log.h"
 #include "sync/model/names.h"
 #include "sync/protocol/version.h"
+#include "sync/transport/rdma/library.h"
 
 namespace weightsync::python {
 namespace {
@@ -71,6 +72,12 @@ void bind(nb::module_& module) {
     return measure_json({text.c_str(), text.size()}).values;
   });
   module.def("log_to", log::divert_to);
+  const nb::object encode = nb::module_::import_("os").attr("fsencode");
+  std::vector<Path> folders;
+  for (const nb::handle folder : nb::module_::import_("sys").attr("path")) {
+    if (nb::isinstance<nb::str>(folder)) folders.emplace_back(to_bytes(encode(folder)));
+  }
+  nixl::set_package_folders(std::move(folders));
   bind_model(module);
   bind_fingerprint(module);
   bind_kernels(module);

@@ -29,6 +29,7 @@ PublisherOptions publisher_options(const nb::kwargs& given) {
       .snapshot = nb::cast<bool>(given["snapshot"]),
       .bucket_bytes = nb::cast<int64_t>(given["bucket_bytes"]),
       .delta = nb::cast<std::optional<bool>>(given["delta"]),
+      .fan_out = nb::cast<std::optional<bool>>(given["fan_out"]),
       .run_id = nb::cast<std::string>(given["run_id"]),
       .serve_as = nb::cast<std::string>(given["serve_as"]),
       .token = Token::from(to_token(given["token"])),
@@ -61,7 +62,9 @@ void bind_reports(nb::module_& module) {
       .def_ro("transport", &EngineReport::transport)
       .def_ro("bytes_sent", &EngineReport::bytes_sent)
       .def_ro("pause_seconds", &EngineReport::pause_seconds)
-      .def_ro("notes", &EngineReport::notes);
+      .def_ro("notes", &EngineReport::notes)
+      .def_ro("backend", &EngineReport::backend)
+      .def_ro("source", &EngineReport::source);
   nb::class_<Report>(module, "Report")
       .def_ro("step", &Report::step)
       .def_ro("version_id", &Report::version_id)

@@ -256,6 +256,10 @@ class EngineReport:
     @property
     def bytes_sent(self) -> int: ...
     @property
+    def backend(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @property
     def pause_seconds(self) -> float: ...
     @property
     def notes(self) -> list[str]: ...
@@ -454,6 +458,7 @@ class Publisher:
         require: str,
         backlog: str,
         delta: bool | None,
+        fan_out: bool | None,
         run_id: str,
         serve_as: str,
         token: str | None,

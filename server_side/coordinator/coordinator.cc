@@ -42,6 +42,9 @@ Coordinator::Coordinator(WorkerGroup workers, Options options)
   answer(calls::kVerify, &Coordinator::verify);
   answer(calls::kOpen, &Coordinator::open);
   answer(calls::kAttach, &Coordinator::attach);
+  answer(calls::kOpenPeer, &Coordinator::open_peer);
+  answer(calls::kDialPeer, &Coordinator::dial_peer);
+  answer(calls::kAttachPeer, &Coordinator::attach_peer);
   handle(calls::kStaging, [this](const StagingForecastRequest& request, Deadline deadline) {
     return workers_.ask(worker_calls::kStaging, request, deadline);
   });
@@ -137,6 +140,7 @@ void Coordinator::advance_to(const VersionOrder& order) {
 }
 
 SlotsAnswer Coordinator::slots(const Empty& /*request*/, Deadline /*deadline*/) {
+  const std::optional<Version> served = workers_.own().gate().state().version;
   return {.tensors = options_.declared->tensors,
           .layout = options_.declared->layout,
           .rules = options_.rules,
@@ -147,6 +151,7 @@ SlotsAnswer Coordinator::slots(const Empty& /*request*/, Deadline /*deadline*/) 
           .clock = clock_reading(),
           .holder = workers_.own().sessions().holder().incarnation,
           .serves = serving_sentence(),
+          .version_id = served ? served->id() : "",
           .localities = options_.localities};
 }
 

@@ -89,6 +89,9 @@ class Coordinator final : public Service {
     return open_session(request, nullptr, deadline);
   }
   Empty attach(const SessionId& session, Deadline deadline);
+  OpenAnswer open_peer(const SessionId& session, Deadline deadline);
+  Empty dial_peer(const DialPeerRequest& request, Deadline deadline);
+  Empty attach_peer(const SessionId& session, Deadline deadline);
   Empty receive(const UpdateRequest& request, Deadline deadline);
   std::vector<size_t> stage(const StageRequest& request, Deadline deadline);
   CommitAnswer commit(const UpdateRequest& request, Deadline deadline);

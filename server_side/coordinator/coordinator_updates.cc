@@ -169,7 +169,7 @@ Empty Coordinator::receive(const UpdateRequest& request, Deadline deadline) {
 // 2. For a full version in place, pause the workers first, since it overwrites the weights.
 // 3. Have every worker receive its slices and return their digest sums.
 // 4. Add the sums up and compare them with the trainer's digests. A mismatch is an error, except
-//    after a delta, where the answer lists the tensors to send again in full.
+//    after a delta or from a peer, where the answer lists the tensors to send again in full.
 std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline deadline) {
   const Version& version = request.update.version;
   const Digests& digests = request.digests;
@@ -199,12 +199,14 @@ std::vector<size_t> Coordinator::stage(const StageRequest& request, Deadline dea
     pending_->arrives_in_place = is_in_place() && !request.delta;
     if (pending_->arrives_in_place) pause(request.update, deadline);
     pending_->may_have_written = pending_->arrives_in_place;
+    const bool may_be_wrong = request.delta || request.update.route.has_upstream();
     wrong = engine_layout->mismatched(workers_.ask_each(worker_calls::kStage, step_for, deadline),
-                                      arriving, !request.delta);
+                                      arriving, !may_be_wrong);
     if (!wrong.empty()) {
-      if (!request.delta) throw wrong_digest(engine_layout->tensors[wrong.front()]);
-      log::info("a delta does not fit ", engine_layout->tensors[wrong.front()].name(), ", so ",
-                wrong.size(), " of the tensors are asked for in full");
+      if (!may_be_wrong) throw wrong_digest(engine_layout->tensors[wrong.front()]);
+      log::info(request.delta ? "a delta does not fit " : "a peer has sent wrong values of ",
+                engine_layout->tensors[wrong.front()].name(), ", so ", wrong.size(),
+                " of the tensors are asked for in full");
       abort_update(kAborted);
       staging_ = false;
       return;

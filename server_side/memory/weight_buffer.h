@@ -8,6 +8,7 @@
 
 #include "sync/base/mapping.h"
 #include "sync/tensor/manifest.h"
+#include "sync/transport/snapshot.h"
 
 namespace weightsync::server_side {
 
@@ -23,6 +24,8 @@ struct WeightBuffer {
   std::shared_ptr<const Fd> file;  // set if other processes can map the memory
   /// MappedSnapshot::is_detached, if the memory is a snapshot.
   std::shared_ptr<std::atomic<bool>> is_detached;
+  /// The memory as a transport sends it to a peer. It is null until then.
+  std::shared_ptr<const Snapshot> snapshot;
 
   /// Returns each slot's offset in a buffer from `allocate`, followed by the total size.
   static std::vector<int64_t> offsets_of(const Manifest& slots) {

@@ -47,6 +47,8 @@ class GpuStaging final : public Staging {
     if (view.device.is_gpu()) copier_.upload(view.data + chunk.offset, chunk.size);
   }
 
+  bool copies_on_gpu() const override { return true; }
+
   gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                         const gpu::Event* ready) override {
     cuda::Batches batches;

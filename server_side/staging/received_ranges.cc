@@ -4,6 +4,12 @@
 
 namespace weightsync::server_side {
 
+int64_t ReceivedRanges::expected_bytes() const {
+  int64_t bytes = 0;
+  for (size_t i = 0; i < slots_.size(); ++i) bytes += leaders_[i] == i ? slots_[i].bytes() : 0;
+  return bytes;
+}
+
 void ReceivedRanges::record(const Chunk& chunk) {
   if (chunk.slot >= slots_.size() || leaders_[chunk.slot] != chunk.slot) {
     throw Error(cat("a chunk came for slot ", chunk.slot, ", which expects none"));

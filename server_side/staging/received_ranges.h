@@ -17,6 +17,8 @@ class ReceivedRanges {
 
   const std::vector<size_t>& leaders() const { return leaders_; }
 
+  int64_t expected_bytes() const;
+
   /// Throws unless the chunk lies, in whole elements, within a slot that expects data.
   void record(const Chunk& chunk);
   /// Throws, naming the tensor, unless every byte came exactly once.

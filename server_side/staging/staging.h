@@ -53,6 +53,10 @@ class Staging : public ChunkSink {
   Staged verify(const Digests& digests);
 
   bool adopts() const { return to_.views.empty(); }
+  /// The buffer that holds the destinations, if there is one.
+  WeightBuffer* buffer() const { return to_.buffer.get(); }
+  /// How many bytes the chunks of a whole version add up to.
+  int64_t expected_bytes() const { return received_.expected_bytes(); }
   /// Whether any destination may have been written.
   bool has_written() const { return has_written_; }
 

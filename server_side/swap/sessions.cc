@@ -13,7 +13,7 @@ constexpr size_t kMostWaiting = 8;  // the limit for offered sessions, and again
 constexpr size_t kMostFenced = 4096;
 
 std::shared_ptr<Session> disconnect(std::shared_ptr<Session>& session) {
-  if (session) session->data_receiver->abort();
+  if (session) session->abort();
   return std::exchange(session, nullptr);
 }
 
@@ -180,7 +180,9 @@ void Sessions::release() {
   std::unique_lock lock(mutex_);
   const Shared trainer = trainer_;
   lock.unlock();
-  if (trainer) trainer->data_receiver->release();
+  if (!trainer) return;
+  trainer->data_receiver->release();
+  trainer->peers->release();
 }
 
 Sessions::Shared Sessions::connected_with(const std::string& key) const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "server_side/fan_out/peer_links.h"
 #include "sync/protocol/credentials.h"
 #include "sync/protocol/messages.h"
 #include "sync/tensor/manifest.h"
@@ -35,12 +36,19 @@ struct Session {
   Manifest offered;  // further tensors that the sender offers to a loader
   Transport transport;
   std::unique_ptr<TransportReceiver> data_receiver;
+  std::unique_ptr<PeerLinks> peers = std::make_unique<PeerLinks>();
   bool yields_to_pushes = false;  // if set, it never ends another sender's push
   /// Renews the deadlines of this worker's steps.
   std::shared_ptr<LastProgress> progress = std::make_shared<LastProgress>();
   /// On worker 0: the progress that all workers have heard of. It renews the coordinator's
   /// deadlines.
   std::shared_ptr<LastProgress> acknowledged = std::make_shared<LastProgress>();
+
+  /// Closes the connections to the senders and to the peers.
+  void abort() const {
+    data_receiver->abort();
+    peers->abort();
+  }
 };
 
 constexpr const char* kHasLiveTrainer =

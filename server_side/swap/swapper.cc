@@ -1,5 +1,6 @@
 #include "server_side/swap/swapper.h"
 
+#include "server_side/fan_out/served_chunks.h"
 #include "server_side/memory/overlap.h"
 #include "sync/gpu/memory.h"
 
@@ -27,12 +28,6 @@ Digests digests_to_stage(const IncomingVersion& incoming) {
   return digests;
 }
 
-void receive_all(const Session& session, uint64_t sequence, std::optional<size_t> rounds,
-                 Staging& staging, Deadline deadline) {
-  for (size_t round = 0; round < rounds.value_or(1); ++round)
-    session.data_receiver->receive(sequence, staging, deadline);
-}
-
 }  // namespace
 
 void Swapper::require_writable(const SlotViews& views, const Staged& staged) const {
@@ -41,6 +36,7 @@ void Swapper::require_writable(const SlotViews& views, const Staged& staged) con
 
 void Swapper::use_session(const Session& session) {
   strategy_->require_can_keep(session.kept_slots);
+  leaders_ = session.leaders;
   if (!slots_.keep(session.kept_slots, session.offered)) return;
   strategy_->drop_spare();
   bytes_ = std::max(bytes_, total_bytes(slots_.manifest()));
@@ -69,19 +65,20 @@ void Swapper::drop_staged_and_previous() {
   strategy_->drop_previous();
 }
 
-void Swapper::receive(const Session& session, const Version& version, std::optional<size_t> rounds,
-                      Deadline deadline) {
+void Swapper::receive(const Session& session, const UpdateRequest& update,
+                      std::optional<size_t> rounds, Deadline deadline) {
   if (strategy_->stages_in_pause()) throw Error("an update in place needs its digests first");
   drop_staged_and_previous();
   SharedViews views = strategy_->locate();
   const bool is_adopted = adopts(session, rounds.has_value());
   is_adopted ? release() : slots_.release();
-  std::unique_ptr<Staging> staging = while_busy([&] {
-    return slots_.begin_staging(session.leaders,
-                                is_adopted ? Staging::Targets() : strategy_->destinations(*views));
-  });
-  receive_all(session, version.sequence, rounds, *staging, deadline);
-  next_ = {.version = version,
+  const Staging::Targets to =
+      is_adopted ? Staging::Targets() : while_busy([&] { return strategy_->destinations(*views); });
+  std::unique_ptr<Staging> staging = session.peers->receive(
+      *session.data_receiver, update, rounds.value_or(1),
+      [&] { return while_busy([&] { return slots_.begin_staging(session.leaders, to); }); },
+      deadline);
+  next_ = {.version = update.version,
            .staging = std::move(staging),
            .is_adopted = is_adopted,
            .located = std::move(views)};
@@ -98,11 +95,17 @@ std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline 
   const bool was_received = next_ && next_->staging &&
                             next_->version.incarnation == version.incarnation &&
                             next_->version.sequence == version.sequence;
-  if (!was_received) receive(session, version, request.rounds, deadline);
+  if (!was_received) receive(session, request.update, request.rounds, deadline);
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
-  next.staged = while_busy(
-      [&] { return std::exchange(next.staging, nullptr)->verify(digests_to_stage(incoming)); });
+  const Digests digests = digests_to_stage(incoming);
+  const bool may_be_wrong = request.update.route.has_upstream();
+  next.staged = while_busy([&] {
+    return std::exchange(next.staging, nullptr)
+        ->verify(may_be_wrong ? Digests(digests.size()) : digests);
+  });
+  if (may_be_wrong && first_wrong(slots_.manifest(), next.staged.sums, digests) != nullptr)
+    return next.staged.sums;
   require_writable(*next.located, next.staged);
   make_ready(std::move(next), incoming);
   return next_->staged.sums;
@@ -132,16 +135,16 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   const bool declines =
       !held || (edits && slots_overlap_) || slots_.first_offloaded(base) != nullptr;
 
-  std::unique_ptr<Staging> staging;
   if (edits && request.delta->bytes > kLargestDeltaBesideSpare) strategy_->drop_spare();
-  if (edits || declines) {
-    staging = slots_.begin_edits(session.leaders, std::move(base));
-  } else {
-    Staging::Targets to = while_busy([&] { return strategy_->destinations(base); });
-    to.base = std::move(base);
-    staging = slots_.begin_staging(session.leaders, std::move(to));
-  }
-  session.data_receiver->receive(request.update.version.sequence, *staging, deadline);
+  Staging::Targets to;
+  if (!edits && !declines) to = while_busy([&] { return strategy_->destinations(base); });
+  to.base = std::move(base);
+  const auto begin = [&] {
+    return edits || declines ? slots_.begin_edits(incoming.session.leaders, to.base)
+                             : slots_.begin_staging(incoming.session.leaders, to);
+  };
+  const std::unique_ptr<Staging> staging =
+      session.peers->receive(*session.data_receiver, request.update, 1, begin, deadline);
   if (declines) return std::nullopt;
   Staged staged = while_busy([&] { return staging->verify(Digests(slots.size())); });
   if (edits) staged.base = held->views;
@@ -155,6 +158,13 @@ std::vector<DigestSum> Swapper::restage_previous(const Version& version) {
   return next_->staged.sums;
 }
 
+Shipment::More Swapper::served_chunks() const {
+  const auto held = std::make_shared<std::optional<Slots::HeldViews>>(strategy_->delta_base());
+  if (!*held || (*held)->views->size() != leaders_.size())
+    throw Error("it has no copy of the version that it serves");
+  return chunks_of(*(*held)->views, leaders_, held);
+}
+
 void Swapper::stage_in_pause(const IncomingVersion& incoming) {
   const auto& [session, request, order, deadline] = incoming;
   if (!pause_) throw Error("the update was aborted");
@@ -163,7 +173,8 @@ void Swapper::stage_in_pause(const IncomingVersion& incoming) {
   const std::unique_ptr<Staging> staging =
       slots_.begin_staging(session.leaders, strategy_->destinations(*pause_->views));
   try {
-    receive_all(session, version.sequence, request.rounds, *staging, deadline);
+    for (size_t round = 0; round < request.rounds.value_or(1); ++round)
+      session.data_receiver->receive(version.sequence, *staging, deadline);
   } catch (const std::exception&) {
     may_have_written_ |= staging->has_written();
     throw;

@@ -34,10 +34,11 @@ class Swapper {
 
   /// Receives a version whose digests are not known yet, because it is still being captured. Not
   /// allowed in place, where a version that is refused later would leave the weights invalid.
-  void receive(const Session& session, const Version& version, std::optional<size_t> rounds,
+  void receive(const Session& session, const UpdateRequest& update, std::optional<size_t> rounds,
                Deadline deadline);
   /// Receives a version unless `receive` has done so, and verifies it with Staging::verify. Returns
   /// the slots' digest sums. Like `receive`, it replaces any version that was not committed.
+  /// A version that has come wrong from a peer is no error, and is not staged.
   /// In place, the weights become invalid unless the commit follows by `commit_due`.
   std::vector<DigestSum> stage(const IncomingVersion& incoming, Deadline commit_due);
   /// Replaces `stage` for a version with deltas. Returns the sums that the weights would have after
@@ -52,6 +53,9 @@ class Swapper {
   /// Replaces `stage` for a rollback: stages the version that the last flip or delta left in
   /// memory. The caller must check the sums.
   std::vector<DigestSum> restage_previous(const Version& version);
+
+  /// Returns the chunks of the served version, for a peer. Throws if the worker has no copy of it.
+  Shipment::More served_chunks() const;
 
   /// Whether a step is draining, or is allocating, hashing or loading, and is still within its time
   /// for that. Any thread may call it.
@@ -108,6 +112,7 @@ class Swapper {
   Gate& gate_;
   BusyTimer busy_;
   int64_t bytes_ = total_bytes(slots_.manifest());  // with the kept slots and the offered tensors
+  std::vector<size_t> leaders_;                     // of the last session
   std::optional<PendingVersion> next_;
   std::optional<PauseState> pause_;
   bool may_have_written_ = false;

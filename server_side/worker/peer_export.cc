@@ -1,40 +1,11 @@
 #include "server_side/worker/peer_export.h"
 
-#include "sync/gpu/memory.h"
-#include "sync/gpu/stream.h"
+#include "server_side/memory/host_reader.h"
 
 namespace weightsync::server_side {
 namespace {
 
 constexpr size_t kMostOffers = 32;
-constexpr int64_t kBufferBytes = 8 << 20;
-
-// Reads a range of a tensor's elements into contiguous host memory.
-class Reader {
- public:
-  std::span<const std::byte> read(const TensorView& view, int64_t first, int64_t count) {
-    const int64_t each = size_of(view.dtype);
-    const auto size = static_cast<size_t>(count * each);
-    if (view.device.is_gpu()) {
-      if (!stream_) {
-        buffer_ = gpu::pin(view.device.index, buffer_);
-        stream_.emplace(view.device.index);
-      }
-      stream_->hold(buffer_);
-      stream_->copy(buffer_->data(), view.data + first * each, count * each);
-      stream_->drain(gpu::soon());
-    } else if (view.is_contiguous()) {
-      return {view.data + first * each, size};
-    } else {
-      view.read(first, count, buffer_->data());
-    }
-    return {buffer_->data(), size};
-  }
-
- private:
-  std::shared_ptr<Memory> buffer_ = Mapping::anonymous(kBufferBytes);
-  std::optional<gpu::Stream> stream_;
-};
 
 }  // namespace
 
@@ -65,12 +36,12 @@ void PeerExport::send(const std::string& key, const Manifest& tensors,
 
   const Interrupt::Scope scope(cancelled.get());
   Socket socket = acceptor->accept(std::min(deadline, after(kGraceSeconds)));
-  Reader reader;
+  HostReader reader;
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = views[i];
     if (view.device.is_gpu() && !view.is_contiguous())
       throw Error(cat(tensors[i].name(), " is strided on a GPU, so this engine cannot be a peer"));
-    const int64_t most = kBufferBytes / size_of(view.dtype);
+    const int64_t most = HostReader::kBufferBytes / size_of(view.dtype);
     for (int64_t done = 0; done < view.count(); done += most) {
       if (cancelled->is_raised()) throw Error("an update has come meanwhile; try again");
       socket.send({}, reader.read(view, done, std::min(most, view.count() - done)), deadline);

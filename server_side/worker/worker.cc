@@ -3,6 +3,7 @@
 #include "server_side/worker/worker_calls.h"
 #include "sync/gpu/nccl.h"
 #include "sync/net/socket.h"
+#include "sync/transport/rdma/nixl.h"
 
 namespace weightsync::server_side {
 namespace {
@@ -14,7 +15,7 @@ auto or_disconnect(const Session& session, const Step& step) {
   try {
     return step();
   } catch (const std::exception&) {
-    session.data_receiver->abort();
+    session.abort();
     throw;
   }
 }
@@ -31,7 +32,8 @@ Worker::Worker(const EngineModel& declared, std::shared_ptr<Gate> gate, Options 
     (handle(call, std::bind_front(call.method, this)), ...);
   };
   answer(kStatus, kOpen, kAccept, kJoin, kActivate, kEnd, kStaging, kReceive, kStage, kRestage,
-         kPause, kSwap, kResume, kRenew, kAbort, kHash, kRelease, kLeave, kRetire, kProbe);
+         kPause, kSwap, kResume, kRenew, kAbort, kHash, kRelease, kLeave, kRetire, kProbe,
+         kOpenPeer, kDialPeer, kAttachPeer);
   if (!options_.data_port) return;
   data_listener_ = Listener::tcp(options_.listen_host, *options_.data_port, options_.certificate);
   probes_.emplace(data_listener_);
@@ -51,6 +53,7 @@ Empty Worker::retire(const Empty& /*request*/, Deadline /*deadline*/) {
 void Worker::close() {
   cancel_all();
   const std::lock_guard lock(update_mutex_);  // the step in progress has just been cancelled
+  to_late_joiner_.reset();
   // Once all workers have paused, the others may swap without this one, so its weights are invalid.
   swapper_.abort_update("the receiver was closed during an update",
                         !options_.is_alone && gate_->state().closed);
@@ -71,6 +74,7 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(uint64_t attempt, const Up
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.abort_update("an update was never committed", gate_->state().closed);
     progress_.reset();
+    to_late_joiner_.reset();
   }
   // A rollback has no session, or gets one only after its pause.
   if (!update.session.key.empty() && !progress_) {
@@ -91,6 +95,15 @@ void Worker::await_coordinator(Deadline deadline) {
 std::string Worker::status(const Empty& /*request*/, Deadline /*deadline*/) {
   sessions_.sweep();
   return fault();
+}
+
+Endpoint Worker::endpoint_for(const std::string& key, int senders) const {
+  return {.host = options_.listen_host,
+          .key = key,
+          .device = slots_.device(),
+          .senders = senders,
+          .fixed_port = data_listener_,
+          .certificate = options_.certificate};
 }
 
 OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
@@ -115,16 +128,11 @@ OpenAnswer Worker::open(const WorkerOpen& offer, Deadline deadline) {
     sessions_.offer(session);
     return {.addresses = {DataAddress()}};
   }
+  Endpoint own = endpoint_for(session->key, request.senders);
+  if (own.host.empty()) own.host = request.own_host;
+  if (!request.near_senders.empty()) own.near_senders = request.near_senders[0];
   try {
-    session->data_receiver = session->transport.listen(
-        {.host = options_.listen_host.empty() ? request.own_host : options_.listen_host,
-         .key = session->key,
-         .device = slots_.device(),
-         .senders = request.senders,
-         .fixed_port = data_listener_,
-         .certificate = options_.certificate,
-         .near_senders =
-             request.near_senders.empty() ? std::nullopt : std::optional(request.near_senders[0])});
+    session->data_receiver = session->transport.listen(own);
   } catch (const Error& error) {
     return {.refusal = error.what()};
   }
@@ -141,6 +149,36 @@ Empty Worker::accept(const std::string& session, Deadline deadline) {
 
 Empty Worker::join(const SessionId& session, Deadline deadline) {
   sessions_.find(session)->data_receiver->join(deadline);
+  return {};
+}
+
+OpenAnswer Worker::open_peer(const WorkerOpenPeer& offer, Deadline /*deadline*/) {
+  const std::shared_ptr<Session> session = sessions_.find(offer.session);
+  if (!session->transport.fans_out || !data_listener_ || options_.swap == SwapMode::kInPlace)
+    throw Error("it cannot take versions from a peer");
+  const Endpoint own = endpoint_for(offer.key, kPeerConnections);
+  return {.session = own.key,
+          .addresses = {{options_.data_host, session->peers->listen(session->transport, own)}}};
+}
+
+Empty Worker::dial_peer(const DialPeerRequest& request, Deadline deadline) {
+  if (!request.served) {
+    const std::shared_ptr<Session> session = sessions_.find(request.session);
+    session->peers->set_downstream(
+        std::make_shared<PeerSender>(request, slots_.device(), deadline));
+    return {};
+  }
+  const auto lock = lock_by(deadline);
+  require_valid_weights(fault());
+  if (to_late_joiner_ && to_late_joiner_->is_sending()) throw Error("it is busy with another peer");
+  const Shipment::More chunks = swapper_.served_chunks();
+  to_late_joiner_ = std::make_unique<PeerSender>(request, slots_.device(), deadline);
+  to_late_joiner_->send_alone(request.served->sequence, chunks, request.stall_timeout);
+  return {};
+}
+
+Empty Worker::attach_peer(const SessionId& session, Deadline deadline) {
+  sessions_.find(session)->peers->attach(deadline);
   return {};
 }
 
@@ -170,8 +208,7 @@ WorkerStaging Worker::staging(const StagingForecastRequest& request, Deadline de
 Empty Worker::receive(const UpdateStep& step, Deadline deadline) {
   const auto lock = begin_step(step.attempt, step.update, deadline);
   const std::shared_ptr<Session> session = sessions_.find(step.update.session);
-  or_disconnect(*session,
-                [&] { swapper_.receive(*session, step.update.version, std::nullopt, deadline); });
+  or_disconnect(*session, [&] { swapper_.receive(*session, step.update, std::nullopt, deadline); });
   return {};
 }
 
@@ -243,6 +280,7 @@ WorkerProgress Worker::renew(const RenewRequest& request, Deadline deadline) {
   bool has_progressed = swapper_.is_busy() && (gate.has_pins || !gate.swap_waits);
   has_progressed |= has_begun_step_.exchange(false);
   has_progressed |= session->data_receiver->has_received();
+  has_progressed |= session->peers->has_received();
   const std::optional<Loader>& loader = slots_.hooks().loader;
   if (loader && loader->renew) has_progressed |= loader->renew(request.idle_seconds, deadline);
   return {has_progressed};
@@ -267,6 +305,7 @@ void Worker::stage_load(const UpdateStep& step, std::function<void()> load, Dead
 
 Empty Worker::release(const Empty& /*request*/, Deadline deadline) {
   const auto lock = lock_by(deadline);
+  to_late_joiner_.reset();
   sessions_.release();
   swapper_.release();
   return {};
@@ -287,6 +326,11 @@ Json Worker::probe(const std::string& key, Deadline deadline) {
     offer["nccl"] = slots_.device().is_gpu() ? gpu::nccl::version() : 0;
   } catch (const Error&) {
     offer["nccl"] = 0;
+  }
+  try {
+    offer["rdma"] = nixl::require();
+  } catch (const Error& error) {
+    offer["rdma"] = error.what();
   }
   return offer;
 }

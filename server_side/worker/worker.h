@@ -67,6 +67,10 @@ class Worker final : public Service {
   Empty join(const SessionId& session, Deadline deadline);
   Empty activate(const std::string& session, Deadline deadline);
   Empty end(const std::string& session, Deadline deadline);
+  /// The calls that link a session to its peers. `dial_peer` has only its own peer's address.
+  OpenAnswer open_peer(const WorkerOpenPeer& offer, Deadline deadline);
+  Empty dial_peer(const DialPeerRequest& request, Deadline deadline);
+  Empty attach_peer(const SessionId& session, Deadline deadline);
   WorkerStaging staging(const StagingForecastRequest& request, Deadline deadline);
 
   /// The steps of an update.
@@ -105,6 +109,8 @@ class Worker final : public Service {
   /// If the worker is paused and the coordinator is silent past this deadline (plus the grace), the
   /// weights are marked invalid.
   void await_coordinator(Deadline deadline);
+  /// Returns the settings for a transport that listens.
+  Endpoint endpoint_for(const std::string& key, int senders) const;
   void note_pausing_for(const std::string& session);
 
   Slots slots_;
@@ -124,6 +130,9 @@ class Worker final : public Service {
   std::mutex pausing_mutex_;
   std::string pausing_for_;  // the session of the last `pause`. Guarded by `pausing_mutex_`.
   Swapper swapper_;
+  /// Sends the served version to a late joiner. Guarded by `update_mutex_`, and ended by any
+  /// update.
+  std::unique_ptr<PeerSender> to_late_joiner_;
 };
 
 }  // namespace weightsync::server_side

@@ -16,10 +16,12 @@ Credentials for_catching_up(Credentials credentials, const VersionOrder& order) 
 }  // namespace
 
 CatchUp::CatchUp(Group& group, std::shared_ptr<HealthMonitor> monitor, Credentials credentials,
-                 double timeout)
+                 double timeout, std::optional<bool> fan_out, Locality locality)
     : monitor_(std::move(monitor)),
       credentials_(std::move(credentials)),
       timeout_(timeout),
+      fan_out_(fan_out),
+      locality_(locality),
       socket_group_(group, after(timeout)),
       thread_(std::async(std::launch::async, [this] { watch(); })) {}
 
@@ -66,7 +68,10 @@ std::optional<Json> CatchUp::next_job() {
     monitor_->poll_all(credentials_);
     if (!offered) continue;
     const std::vector<std::string> urls = monitor_->behind(*offered);
-    if (!urls.empty()) return Json{{"urls", urls}, {"version_id", offered->version.id()}};
+    if (urls.empty()) continue;
+    return Json{{"urls", urls},
+                {"version_id", offered->version.id()},
+                {"serving", monitor_->serving(offered->version)}};
   }
 }
 
@@ -101,15 +106,22 @@ void CatchUp::run(const Json& job) {
                                        [](const std::string& /*name*/) {
                                          return HealthReport{Clock::time_point::max(), true};
                                        },
-                                   .before_commit = require_current});
+                                   .before_commit = require_current,
+                                   .locality = locality_,
+                                   .fan_out = fan_out_});
   fleet.connect(socket_group_, plan_request_for(delivery->held->tensors, Device()), timeout_);
-  UpdateTransaction transaction(fleet.participants(), *std::exchange(delivery, std::nullopt),
+  UpdateTransaction::Participants participants = fleet.participants();
+  participants.serving.version = delivery->version.get();
+  for (const std::string url : job["serving"])
+    participants.serving.engines.push_back(monitor_->engine_at(url, is_rank_zero));
+  UpdateTransaction transaction(std::move(participants), *std::exchange(delivery, std::nullopt),
                                 timeout_, [this] { return !stopping_.is_raised(); });
   transaction.start({});
   const Report report = transaction.deliver(socket_group_);
   if (!is_rank_zero) return;
   for (const EngineReport& engine : report.engines)
-    log::info(engine.name, " has caught up with step ", step);
+    log::info(engine.name, " has caught up with step ", step,
+              engine.source.empty() ? "" : ", from ", engine.source);
   for (const auto& [name, cause] : report.left_behind)
     log::info(name, " could not catch up with step ", step, ": ", cause);
 }

@@ -10,7 +10,8 @@ namespace weightsync {
 
 /// Has its own thread, socket group and sessions, so that no delivery waits for it. It
 /// sends over tcp, which can read a snapshot on any device and leaves the engine with no lease on
-/// it. Every rank has a CatchUp. Its methods are thread-safe.
+/// it. With fan-out, an engine that serves the version sends it instead, if it can. Every rank has
+/// a CatchUp. Its methods are thread-safe.
 ///
 /// The thread alternates between two states:
 ///   idle        Rank 0 polls the engines, and the other ranks wait for it to broadcast a job.
@@ -20,7 +21,7 @@ class CatchUp {
  public:
   /// Collective. Only rank 0's monitor is used.
   CatchUp(Group& group, std::shared_ptr<HealthMonitor> monitor, Credentials credentials,
-          double timeout);
+          double timeout, std::optional<bool> fan_out, Locality locality = own_locality());
   ~CatchUp();
   CatchUp(const CatchUp&) = delete;
   CatchUp& operator=(const CatchUp&) = delete;
@@ -45,6 +46,8 @@ class CatchUp {
   const std::shared_ptr<HealthMonitor> monitor_;
   const Credentials credentials_;
   const double timeout_;
+  const std::optional<bool> fan_out_;
+  const Locality locality_;
   SocketGroup socket_group_;
   Interrupt stopping_;  // ends the waits between deliveries
   Interrupt cancelled_;

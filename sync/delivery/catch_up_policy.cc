@@ -43,6 +43,14 @@ void CatchUpPolicy::forget(const std::string& url) {
   latest_seen_.erase(url);
 }
 
+std::vector<std::string> CatchUpPolicy::serving(const Version& version) const {
+  std::vector<std::string> urls;
+  for (const auto& [url, state] : states_) {
+    if (!state.is_broken && state.version_id == version.id()) urls.push_back(url);
+  }
+  return urls;
+}
+
 bool CatchUpPolicy::is_replaced(const VersionOrder& order) const {
   const auto last = overrides_.find(order.trainer);
   return (last != overrides_.end() && order.precedes(last->second)) ||

@@ -47,6 +47,8 @@ class CatchUpPolicy {
   /// Returns the URLs of the engines that should get the version. `lease_lapsed` means that our
   /// watch lease ran out since the last call, so that we may have missed a rollback.
   std::vector<std::string> behind(const OfferedVersion& offered, bool lease_lapsed);
+  /// Returns the URLs of the engines that serve the version.
+  std::vector<std::string> serving(const Version& version) const;
   /// Returns whether any engine has reported something later than `order`.
   bool is_replaced(const VersionOrder& order) const;
 

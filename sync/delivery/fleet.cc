@@ -188,6 +188,7 @@ bool Fleet::fetch_slots(Group& group, const std::vector<EngineLink*>& links,
         throw Error("its answer to slots is malformed");
       link.localities = std::move(reply.localities);
       link.serves = reply.serves;
+      link.version_id = reply.version_id;
       link.holder = reply.holder;
       const bool is_known = reply.instance == link.instance;
       link.instance = reply.instance;
@@ -264,6 +265,12 @@ void Fleet::handshake_with(Group& group, EngineLink& link, const PlanRequest& re
     std::erase_if(transports, [](const Transport& each) { return !each.crosses_hosts; });
   if (options_.delta == true && transports.size() > 1)
     std::erase_if(transports, [](const Transport& each) { return !each.carries_deltas(); });
+  if (transports.size() > 1) {
+    std::erase_if(transports, [&](const Transport& each) {
+      return each.has_card != nullptr &&
+             (pairs.near_count() == pairs.count() || !group.any(each.has_card()));
+    });
+  }
   Credentials credentials = options_.credentials.translated(link.clock_offset);
   credentials.watches &= link.engine.has_url;
   static_cast<SenderSession&>(link) = handshake(group, link.engine, link.planned, credentials,
@@ -349,6 +356,11 @@ void Fleet::connect(Group& group, const PlanRequest& request, double timeout) {
     require_enough(absences());
   }
   yield_to_newer_trainer(connected);
+  if (!connected.empty()) share_delta_bases(present(), fan_out_policy());
+}
+
+FanOutPolicy Fleet::fan_out_policy() const {
+  return {options_.fan_out, {rank_localities_.begin(), rank_localities_.end()}};
 }
 
 bool Fleet::is_planned_for(const PlanRequest& request) const {
@@ -415,7 +427,8 @@ void Fleet::require_equal_tied(const HeldVersion& held) const {
 }
 
 UpdateTransaction::Participants Fleet::participants() {
-  return {present(), absences(), listed(), required(), options_.delta, options_.before_commit};
+  return {present(),       absences(), listed(), required(), options_.delta, options_.before_commit,
+          fan_out_policy()};
 }
 
 // Errors are ignored: an engine that misses the call only keeps its memory or our claim.

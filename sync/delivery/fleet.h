@@ -48,6 +48,7 @@ class Fleet {
     std::optional<bool> delta = false;    // if unset, deltas are used where they are faster
     std::function<void()> before_commit;  // as in UpdateTransaction::Participants
     Locality locality = own_locality();
+    std::optional<bool> fan_out = false;  // as FanOutPolicy::setting
   };
   Fleet(std::vector<EngineHandle> engines, Options options);
 
@@ -117,6 +118,7 @@ class Fleet {
   /// Once a newer trainer has replaced this one on any engine, this one gives up the engines that
   /// it has just connected to, unless it held them before.
   void yield_to_newer_trainer(const std::vector<EngineLink*>& connected);
+  FanOutPolicy fan_out_policy() const;
   void plan(const PlanRequest& request);
   void plan_one_by_one(const PlanRequest& request);
   void notify_engines(const std::function<void(const Control&)>& call);

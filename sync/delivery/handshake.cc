@@ -74,6 +74,16 @@ void dial_workers(const Transport& transport, Endpoint rank, const Pairs& pairs,
   senders.share_threads(transport, rank.rank, static_cast<int>(pairs.ranks.size()));
 }
 
+std::string hash_of(const PlannedEngine& planned, const OpenRequest& request) {
+  Hasher hasher;
+  hasher.add(planned.hash).add(manifest_hash(request.offered));
+  for (const auto* indices : {&planned.match.sources, &request.leaders, &request.kept}) {
+    hasher.add(indices->size());
+    for (const size_t index : *indices) hasher.add(index);
+  }
+  return hasher.hex();
+}
+
 }  // namespace
 
 PlannedEngine engine_in(SlotsAnswer& slots, const std::string& name) {
@@ -116,8 +126,10 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     // A transport that hangs must leave time for the next one.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
-    SenderSession connection{
-        .transport = transport, .full_bytes = payload_of(planned), .notes = notes};
+    SenderSession connection{.transport = transport,
+                             .full_bytes = payload_of(planned),
+                             .notes = notes,
+                             .plan_hash = hash_of(planned, request)};
     const auto refusal = failure_of([&] {
       if (!opened.refusal.empty()) throw Error(opened.refusal);
       connection.session = {opened.session, credentials.incarnation};
@@ -132,6 +144,8 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
                     .is_named = transports.size() == 1};
       rank.shared =
           std::make_shared<EngineSenderState>(plan_links(group, transport, rank, pairs, opened));
+      if (rank.shared->plan().contains("backend"))
+        connection.backend = rank.shared->plan()["backend"];
       group.run_on_all(
           [&] { dial_workers(transport, rank, pairs, opened, connection.senders, by); });
       attach(group, engine, connection, by);

@@ -17,6 +17,16 @@ struct EngineHandle {
   bool has_url = false;
 };
 
+/// What a sender knows of a session's links to other engines. Sessions are named by their keys.
+struct PeerState {
+  std::string upstream;  // empty if there is no such link, or it has failed
+  std::string downstream;
+  std::string last_tried;  // the upstream session that the fields below are about
+  int failures = 0;        // in a row
+  int versions_to_skip = 0;
+  std::string failure;  // the last one, as the end of a sentence about that engine
+};
+
 /// One rank's end of a session.
 struct SenderSession {
   SessionId session;
@@ -36,6 +46,10 @@ struct SenderSession {
   double speed = 1.25e9;  // bytes a second from this rank; 10 Gbit/s until it is measured
   /// Why each transport that was tried before this one was passed over.
   std::vector<std::string> notes;
+  std::string backend;    // as in EngineReport
+  std::string plan_hash;  // equal for engines whose workers take the same bytes
+  bool has_committed = false;
+  PeerState peers;
 };
 
 /// Moves the tensors and the layout out of `slots`.

@@ -132,6 +132,11 @@ std::optional<HealthReport> HealthMonitor::health(const std::string& url) const 
   return found == monitored_.end() ? std::nullopt : found->second.health;
 }
 
+std::vector<std::string> HealthMonitor::serving(const Version& version) const {
+  const std::lock_guard lock(mutex_);
+  return policy_.serving(version);
+}
+
 bool HealthMonitor::is_replaced(const VersionOrder& order) const {
   const std::lock_guard lock(mutex_);
   return policy_.is_replaced(order);

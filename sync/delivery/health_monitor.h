@@ -58,6 +58,7 @@ class HealthMonitor {
   /// Call it after a poll. Returns the result of CatchUpPolicy::behind, without the engines whose
   /// last catch-up was too recent. Retries back off exponentially.
   std::vector<std::string> behind(const OfferedVersion& offered);
+  std::vector<std::string> serving(const Version& version) const;
   bool is_replaced(const VersionOrder& order) const;
 
  private:

@@ -14,6 +14,7 @@ struct EngineLink : SenderSession {
   std::vector<Locality> localities;  // of its workers
   std::string fetched_for;           // the PlanRequest::key for which the slots were fetched
   std::string serves;                // a sentence that says which version the engine serves
+  std::string version_id;            // of the version that it served when last heard of
   std::string connected_from;        // the hash of the ranks' devices at the handshake
   std::vector<std::shared_ptr<const Snapshot>> leases;  // snapshots that the engine may be serving
   /// The largest fraction of changed words for which a delta pays. It is atomic because the

@@ -33,7 +33,6 @@ void EnginePayload::settle(Sizes all) {
   const bool is_compact = is_compact_delta(all.bytes, link_.full_bytes);
   if (all.deltas > 0 && (is_compact || !link_.swaps_in_place)) {
     delta_size_ = {all.bytes, is_compact};
-    delta_bytes_ += all.bytes;
     return;
   }
   may_have_deltas_ = false;
@@ -42,9 +41,10 @@ void EnginePayload::settle(Sizes all) {
 
 std::vector<Shipment> EnginePayload::ship() {
   std::vector<Shipment> shipments;
-  own_bytes_ = 0;
+  own_bytes_.clear();
+  bytes_shipped_ += delta_size_ ? delta_size_->bytes : link_.full_bytes;
   for (DeltaSplit& split : std::exchange(splits_, {})) {
-    own_bytes_ += split.bytes();
+    own_bytes_.push_back(split.bytes());
     shipments.push_back({.snapshot = held_.snapshot,
                          .chunks = std::move(split.raw),
                          .deltas = std::move(split.deltas)});
@@ -54,16 +54,12 @@ std::vector<Shipment> EnginePayload::ship() {
 
 void EnginePayload::resend(const std::vector<size_t>& tensors) {
   delta_size_.reset();
-  may_have_deltas_ = resent_ == 0;
+  may_have_deltas_ = resent_ == 0 && link_.delta_base.valid();
   resent_ += tensors.size();
   const std::vector<size_t>& sources = link_.planned.match.sources;
   for (const size_t tensor : tensors) {
     if (tensor < sources.size()) in_full_.insert(sources[tensor]);
   }
-}
-
-int64_t EnginePayload::bytes_sent() const {
-  return delta_bytes_ + (delta_size_ ? 0 : link_.full_bytes);
 }
 
 }  // namespace weightsync

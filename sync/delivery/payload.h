@@ -40,14 +40,14 @@ class EnginePayload {
 
   /// Set if deltas are sent.
   const std::optional<DeltaSize>& delta_size() const { return delta_size_; }
-  /// Marks tensors (by the engine's indices) that the engine could not rebuild, to be sent in full.
+  /// Marks tensors (by the engine's indices) that the engine has got wrong, to be sent in full.
   /// After a second call, all tensors are sent in full.
   void resend(const std::vector<size_t>& tensors);
 
-  /// The bytes in this rank's last shipments.
-  int64_t own_bytes() const { return own_bytes_; }
-  /// The bytes that all ranks have sent, over all attempts.
-  int64_t bytes_sent() const;
+  /// The bytes in this rank's last shipment to each worker.
+  const std::vector<int64_t>& own_bytes() const { return own_bytes_; }
+  /// The bytes that all ranks have shipped, over all attempts.
+  int64_t bytes_shipped() const { return bytes_shipped_; }
   /// How many tensors the engine has asked for again.
   size_t resent() const { return resent_; }
 
@@ -60,8 +60,8 @@ class EnginePayload {
   std::set<size_t> in_full_;  // indices of the version's tensors
   std::vector<DeltaSplit> splits_;
   std::optional<DeltaSize> delta_size_;
-  int64_t own_bytes_ = 0;
-  int64_t delta_bytes_ = 0;
+  std::vector<int64_t> own_bytes_;
+  int64_t bytes_shipped_ = 0;
   size_t resent_ = 0;
 };
 

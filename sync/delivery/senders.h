@@ -20,6 +20,7 @@ class WorkerSenders {
   void start(std::vector<Shipment> shipments, Deadline deadline);
   void finish(Deadline deadline);
   double seconds_taken() const;
+  bool was_declined(size_t worker) const { return senders_[worker]->was_declined(); }
   bool connected() const;
   void abort();
 

@@ -1,5 +1,7 @@
 #include "sync/delivery/transaction.h"
 
+#include <numeric>
+
 #include "sync/base/in_parallel.h"
 #include "sync/delivery/send_plan.h"
 #include "sync/transport/check_table.h"
@@ -170,7 +172,7 @@ UpdateRequest UpdateTransaction::request_for(const EngineLink& link, const Versi
 
 // Finishes the send on another thread, while this thread makes the control calls: `receive`, if the
 // engine can start before the digests are known, and then `stage` with the digests.
-std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) {
+std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link, const PeerRoute& route) {
   const Control& control = link.engine.control;
   const HeldVersion& held = *delivery_.held;
   const EnginePayload* payload = held.snapshot ? &payloads_.at(&link) : nullptr;
@@ -184,10 +186,12 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) {
   std::exception_ptr failure;
   std::vector<size_t> to_resend;
   try {
-    if (control && held.is_early && !link.swaps_in_place && !link.delta_base.valid())
-      ask(control, calls::kReceive, request_for(link, delivery_.request.version), deadline);
-    StageRequest request{.update = request_for(link, delivery_.version.get()),
+    StageRequest request{.update = request_for(link, delivery_.request.version),
                          .adapter = delivery_.adapter};
+    request.update.route = route;
+    if (control && held.is_early && !link.swaps_in_place && !link.delta_base.valid())
+      ask(control, calls::kReceive, request.update, deadline);
+    request.update.version = delivery_.version.get();
     link.planned.match.require_equal_tied(held.manifest(), held.digests());
     if (control) {
       for (const size_t source : link.planned.match.sources)
@@ -214,14 +218,26 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link) {
   }
   if (failure) std::rethrow_exception(failure);
   const double seconds = link.senders.seconds_taken();
-  if (payload != nullptr && payload->own_bytes() >= kMinBytesToMeasure && seconds > 0)
-    link.speed = static_cast<double>(payload->own_bytes()) / seconds;
+  if (payload == nullptr || route.has_upstream() || seconds <= 0) return to_resend;
+  const int64_t bytes = std::reduce(payload->own_bytes().begin(), payload->own_bytes().end());
+  if (bytes >= kMinBytesToMeasure) link.speed = static_cast<double>(bytes) / seconds;
   return to_resend;
+}
+
+FanOut::Outcome UpdateTransaction::outcome_of(const EngineLink& link) const {
+  FanOut::Outcome outcome;
+  for (size_t worker = 0; const int64_t bytes : payloads_.at(&link).own_bytes()) {
+    const bool was_declined = link.senders.was_declined(worker++);
+    outcome.declined_bytes += was_declined ? bytes : 0;
+    outcome.served_workers += was_declined ? 0 : 1;
+  }
+  return outcome;
 }
 
 // Each pass starts the sends that have not started, and stages on the pending links in parallel. An
 // engine that could not rebuild some tensors from a delta answers with a list of them. The ranks
-// share that list, and the engine's link is pending again in the next pass.
+// share that list, and the engine's link is pending again in the next pass. The same goes for
+// tensors that have come wrong from a peer, so only the first pass fans out.
 UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
   const std::vector<EngineLink*>& links = participants_.links;
   std::vector<EngineLink*> unsent;
@@ -230,6 +246,10 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
   }
   Results all{Failures(links.size()), std::vector<bool>(links.size())};
   socket_group.set_timeout(timeout_ + kGraceSeconds);
+  if (delivery_.held->snapshot)
+    fan_out_ = FanOut(socket_group, links, participants_.fan_out, participants_.serving, timeout_);
+  deadlines_.restart();
+  bool is_first_pass = true;
   for (std::vector<EngineLink*> pending = links; !pending.empty(); unsent = pending) {
     agree_and_send(socket_group, unsent);
     deadlines_.restart();
@@ -238,13 +258,16 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
     const auto stage_if_pending = [&](EngineLink& link, size_t i) {
       if (all.failures[i]) std::rethrow_exception(all.failures[i]);
       if (std::ranges::find(pending, &link) == pending.end()) return;
-      to_resend[i] = stage_on(link);
+      const PeerRoute route = is_first_pass ? fan_out_.route_of(link) : PeerRoute();
+      to_resend[i] = stage_on(link, route);
       if (to_resend[i].empty()) return;
-      if (!payloads_.contains(&link) || !payloads_.at(&link).delta_size())
+      if (!route.has_upstream() && !(payloads_.contains(&link) && payloads_.at(&link).delta_size()))
         throw Error(Error::kEngine, "it has asked again for what was sent in full");
       wants_resend[i] = 1;
     };
     all = deadlines_.run(socket_group, links, stage_if_pending, wants_resend);
+    if (std::exchange(is_first_pass, false))
+      fan_out_.conclude(socket_group, [&](const EngineLink& link) { return outcome_of(link); });
     pending.clear();
     for (size_t i = 0; i < links.size(); ++i) {
       if (wants_resend[i] == 0) continue;
@@ -348,13 +371,17 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
     const int64_t* outcome = &outcomes[kFields * i];
     if (outcome[kDone] == 0) continue;
     link.timeouts = 0;
+    link.has_committed = true;
+    link.version_id = delivery_.version.get().id();
     link.is_refusal_harmless = outcome[kHoldsPrevious] == 0;
     link.leases.clear();
     if (outcome[kServesSnapshot] != 0) link.leases.push_back(delivery_.held->snapshot);
     const EnginePayload* payload = delivery_.held->snapshot ? &payloads_.at(&link) : nullptr;
     reports.push_back({link.engine.name, std::string(link.transport.name),
-                       payload != nullptr ? payload->bytes_sent() : link.full_bytes,
-                       static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes});
+                       payload != nullptr ? payload->bytes_shipped() : link.full_bytes,
+                       static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes,
+                       link.backend});
+    fan_out_.amend(link, reports.back());
     if (payload == nullptr || !payload->delta_size())
       link.has_full_gpu = outcome[kStagedOnHost] != 0;
     if (outcome[kStagedOnHost] != 0) {
@@ -363,8 +390,10 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
           "copy");
     }
     if (payload != nullptr && payload->resent() > 0) {
-      reports.back().notes.push_back(cat("it did not hold the delta's base, and got ",
-                                         payload->resent(), " of its tensors in full"));
+      reports.back().notes.push_back(
+          cat(link.delta_base.valid() ? "it did not hold the delta's base"
+                                      : "it had wrong values from its peer",
+              ", and got ", payload->resent(), " of its tensors in full"));
     }
     if (auto note = update_delta_base(link, outcome[kWantsFull] != 0))
       reports.back().notes.push_back(std::move(*note));

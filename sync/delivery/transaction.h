@@ -1,6 +1,7 @@
 // The two-phase commit that delivers one version to the engines that have receivers.
 #pragma once
 
+#include "sync/delivery/fan_out.h"
 #include "sync/delivery/link_deadlines.h"
 #include "sync/delivery/payload.h"
 #include "sync/delivery/quorum.h"
@@ -45,6 +46,8 @@ class UpdateTransaction {
     std::optional<bool> delta = false;  // if unset, deltas are used where they are faster
     /// Runs in `deliver`, between stage and commit. If it throws, no engine commits.
     std::function<void()> before_commit;
+    FanOutPolicy fan_out;
+    ServingPeers serving;  // only for a catch-up
   };
   /// An engine times out once it has made no progress for `timeout` seconds.
   UpdateTransaction(Participants participants, Delivery delivery, double timeout,
@@ -91,9 +94,11 @@ class UpdateTransaction {
   void agree_and_send(SocketGroup& socket_group, const std::vector<EngineLink*>& links);
   /// Stages the version on one engine. On the rank that controls the engine, returns the tensors
   /// that the engine wants again in full.
-  std::vector<size_t> stage_on(EngineLink& link);
+  std::vector<size_t> stage_on(EngineLink& link, const PeerRoute& route);
+  /// Returns what the workers have done with this rank's last shipments.
+  FanOut::Outcome outcome_of(const EngineLink& link) const;
   /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
-  /// from a delta.
+  /// from a delta, or has got wrong from a peer.
   Results stage_on_all(SocketGroup& socket_group);
   /// After a commit, records whether the engine's next version may be a delta against this one. If
   /// delta=True was asked for and is not possible, returns the reason.
@@ -107,6 +112,7 @@ class UpdateTransaction {
   Delivery delivery_;
   double timeout_;
   LinkDeadlines deadlines_;
+  FanOut fan_out_;
   std::vector<uint64_t> pooled_;
   std::shared_ptr<const Fd> check_table_;                // as in Shipment
   std::map<const EngineLink*, EnginePayload> payloads_;  // filled by `start`

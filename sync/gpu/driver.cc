@@ -41,6 +41,7 @@ struct DriverApi {
   decltype(cuGetErrorString)* describe = DriverSymbol("cuGetErrorString");
   decltype(cuDevicePrimaryCtxRetain)* retain = DriverSymbol("cuDevicePrimaryCtxRetain");
   decltype(cuDeviceGetUuid)* uuid = DriverSymbol("cuDeviceGetUuid");
+  decltype(cuDeviceGetAttribute)* attribute = DriverSymbol("cuDeviceGetAttribute");
   decltype(cuCtxPushCurrent)* push = DriverSymbol("cuCtxPushCurrent");
   decltype(cuCtxPopCurrent)* pop = DriverSymbol("cuCtxPopCurrent");
   decltype(cuCtxRecordEvent)* record_all = DriverSymbol("cuCtxRecordEvent");
@@ -207,7 +208,12 @@ MemoryInfo memory_info(int device) {
 
 std::byte* allocate(int device, int64_t size, Fd* file) {
   const Current current(device);
-  const CUmemAllocationProp properties = properties_of(device, file != nullptr);
+  CUmemAllocationProp properties = properties_of(device, file != nullptr);
+  int has_rdma = 0;  // a network card can reach only memory that is allocated with this flag
+  check(driver_api().attribute(&has_rdma,
+                               CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device),
+        "tell whether it has GPUDirect RDMA");
+  properties.allocFlags.gpuDirectRDMACapable = has_rdma != 0 ? 1 : 0;
   Allocation allocation;
   const CUresult status =
       driver_api().create(&allocation.handle, round_to_pages(device, size), &properties, 0);

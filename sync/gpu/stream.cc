@@ -29,7 +29,7 @@ void release_later(const SharedEvent& mark, std::set<std::shared_ptr<const void>
 
 }  // namespace
 
-void poll(const std::function<bool()>& is_done, Deadline deadline) {
+void poll(const std::function<bool()>& is_done, Deadline deadline, std::string_view what) {
   const Clock::time_point start = Clock::now();
   for (Deadline check_at = next_check(); !is_done();) {
     const Clock::time_point now = Clock::now();
@@ -37,7 +37,7 @@ void poll(const std::function<bool()>& is_done, Deadline deadline) {
       check_interrupt();
       check_at = next_check();
     }
-    if (now >= deadline) throw Error("timed out waiting for the GPU");
+    if (now >= deadline) throw Error(cat("timed out waiting for ", what));
     // The interval grows with the wait, so polling adds at most 1% to it.
     std::this_thread::sleep_for(std::clamp<Clock::duration>(
         (now - start) / 100, std::chrono::microseconds(5), std::chrono::milliseconds(1)));

@@ -17,7 +17,8 @@ inline Deadline soon() {
 }
 
 /// Calls `is_done`, which may throw, until it returns true. Throws at the deadline.
-void poll(const std::function<bool()>& is_done, Deadline deadline);
+void poll(const std::function<bool()>& is_done, Deadline deadline,
+          std::string_view what = "the GPU");
 
 /// Owns a recorded CUDA event. Thread-safe.
 class Event {

@@ -23,9 +23,14 @@ constexpr Call<ProbeRequest, Json> kProbe{"probe"};
 
 constexpr Call<OpenRequest, OpenAnswer> kOpen{"open"};
 constexpr Call<SessionId, Empty> kAttach{"attach"};
+/// These three link two engines for fan-out. The second goes to the upstream engine.
+constexpr Call<SessionId, OpenAnswer> kOpenPeer{"open_peer"};
+constexpr Call<DialPeerRequest, Empty> kDialPeer{"dial_peer"};
+constexpr Call<SessionId, Empty> kAttachPeer{"attach_peer"};
 constexpr Call<StagingForecastRequest, std::vector<WorkerStaging>> kStaging{"staging"};
 constexpr Call<UpdateRequest, Empty> kReceive{"receive"};
-/// Answers with the tensors that a delta has left wrong, which the sender must send in full.
+/// Answers with the tensors that a delta or a peer has left wrong, which the sender must send in
+/// full.
 constexpr Call<StageRequest, std::vector<size_t>> kStage{"stage"};
 constexpr Call<UpdateRequest, CommitAnswer> kCommit{"commit"};
 /// Answers whether the engine has made progress since the last such call.

@@ -45,6 +45,7 @@ void to_json(Json& json, const SlotsAnswer& answer) {
                {"clock", answer.clock},
                {"holder", answer.holder},
                {"serves", answer.serves},
+               {"version_id", answer.version_id},
                {"localities", answer.localities}});
 }
 
@@ -58,6 +59,7 @@ void from_json(const Json& json, SlotsAnswer& answer) {
             .clock = json.at("clock"),
             .holder = json.at("holder"),
             .serves = json.at("serves"),
+            .version_id = json.at("version_id"),
             .localities = json.at("localities")};
   check_names(answer.tensors);
   answer.layout = layout_from(json.at("workers"), answer.tensors);

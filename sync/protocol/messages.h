@@ -26,6 +26,7 @@ struct SlotsAnswer {
   double clock = 0;                  // a reading of the engine's clock
   std::string holder;                // the incarnation of the trainer that holds the engine
   std::string serves;                // a sentence that says which version the engine serves
+  std::string version_id;            // of that version, or empty
   std::vector<Locality> localities;  // of each worker
 };
 
@@ -76,6 +77,31 @@ struct SessionId {
   std::string incarnation;  // of the session. A relay's catch-up has another than its version.
 };
 
+/// The body of `dial_peer`, which has each worker dial the worker of the same rank in another
+/// engine.
+struct DialPeerRequest {
+  /// The session whose versions are to be passed on. Unused if `served` is set.
+  SessionId session;
+  /// If it is set, the engine must serve this version, and sends it at once.
+  std::optional<Version> served;
+  std::string slots_hash;  // of the other engine
+  std::string transport;
+  std::string host;                  // in the other engine's URL
+  std::vector<Locality> localities;  // of its workers
+  OpenAnswer opened;                 // the other engine's answer to `open_peer`
+  double stall_timeout = 0;  // with `served`: the seconds without progress after which it gives up
+};
+
+/// An engine's part in the fan-out of one version.
+struct PeerRoute {
+  /// If this is above 0, the version comes from the upstream peer. After that many seconds with no
+  /// data, a worker takes it from the sender instead.
+  double stall_timeout = 0;
+  bool passes_on = false;  // to the downstream peer
+
+  bool has_upstream() const { return stall_timeout > 0; }
+};
+
 /// The body of `receive`, `commit` and `abort`, and the start of that of `stage`.
 struct UpdateRequest {
   SessionId session;
@@ -85,6 +111,7 @@ struct UpdateRequest {
   double commit_delay = 0;
   /// How many seconds the swap may wait for the engine's requests, if the deadline is renewed.
   double drain_timeout = kDefaultDrainSeconds;
+  PeerRoute route;
 };
 
 /// The body of `renew`, which renews the deadline of the session's latest call.
@@ -176,8 +203,11 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProbeRequest, worker, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenAnswer, refusal, session, addresses, swaps_in_place)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WatchRequest, sender, acknowledges)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SessionId, key, incarnation)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DialPeerRequest, session, served, slots_hash, transport, host,
+                                   localities, opened, stall_timeout)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PeerRoute, stall_timeout, passes_on)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateRequest, session, version, in_flight, commit_delay,
-                                   drain_timeout)
+                                   drain_timeout, route)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RenewRequest, session, idle_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagingForecastRequest, session, in_buckets)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerStaging, place, bytes)

@@ -43,10 +43,11 @@ inline Coded share_coded(std::vector<std::byte> bytes) {
   return bytes.empty() ? nullptr : std::make_shared<std::vector<std::byte>>(std::move(bytes));
 }
 
-/// A chunk that is encoded as a delta against the slot's current bytes.
+/// A chunk that brings its own bytes: a delta against the slot's current bytes, or else the values.
 struct CodedChunk : Chunk {
-  Coded coded;  // shorter than `size`
+  Coded coded;  // a delta is shorter than `size`
 
+  bool has_values() const { return std::ssize(bytes()) == size; }
   std::span<const std::byte> bytes() const { return coded ? *coded : std::span<const std::byte>(); }
 };
 

@@ -13,16 +13,17 @@ static_assert(std::endian::native == std::endian::little,
               "frames, digests and files are little-endian");
 
 struct Frame {
-  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone, kBatch, kWaiting };
+  enum Kind : uint16_t { kBegin = 1, kChunk, kEnd, kCredit, kDone, kBatch, kWaiting, kSource };
   static constexpr uint32_t kMagic = 0x31465357;  // "WSF1"
-  /// In the frame of a delta, `chunk.at` is the length of the encoded bytes that follow.
-  enum Encoding : uint16_t { kRaw, kDelta };
+  /// In the frame of a delta, `chunk.at` is the length of the encoded bytes that follow. With
+  /// kValues, the chunk's bytes follow, whatever the transport.
+  enum Encoding : uint16_t { kRaw, kDelta, kValues };
 
   uint32_t magic = kMagic;
   uint16_t kind = 0;
   uint16_t encoding = kRaw;
   uint64_t sequence = 0;
-  Chunk chunk;  // kCredit and kBatch use only its size
+  Chunk chunk;  // kCredit, kBatch and kSource use only its size
 };
 static_assert(sizeof(Frame) == 64);
 
@@ -32,9 +33,11 @@ inline Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk 
 
 inline Frame checked_frame(const Frame& frame, uint64_t sequence,
                            std::initializer_list<uint16_t> expected) {
-  const bool is_delta = frame.encoding == Frame::kDelta && frame.kind == Frame::kChunk &&
-                        frame.chunk.at >= 0 && frame.chunk.at < frame.chunk.size;
-  if (frame.magic != Frame::kMagic || (frame.encoding != Frame::kRaw && !is_delta) ||
+  const bool is_delta =
+      frame.encoding == Frame::kDelta && frame.chunk.at >= 0 && frame.chunk.at < frame.chunk.size;
+  const bool is_coded =
+      frame.kind == Frame::kChunk && (is_delta || frame.encoding == Frame::kValues);
+  if (frame.magic != Frame::kMagic || (frame.encoding != Frame::kRaw && !is_coded) ||
       std::ranges::find(expected, frame.kind) == expected.end()) {
     throw Error("a frame was damaged or out of order");
   }

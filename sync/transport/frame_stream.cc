@@ -37,7 +37,8 @@ Frame FrameReader::next() {
   while (true) {
     Frame frame;
     read(std::as_writable_bytes(std::span(&frame, 1)));
-    checked_frame(frame, sequence_, {Frame::kChunk, Frame::kEnd, Frame::kBatch});
+    checked_frame(frame, sequence_,
+                  {Frame::kChunk, Frame::kEnd, Frame::kBatch, Frame::kWaiting, Frame::kSource});
     if (frame.kind != Frame::kBatch) return frame;
     if (taken_ < batch_.size() || static_cast<size_t>(frame.chunk.size) > kLargestFrameBatch)
       throw Error("a frame was damaged or out of order");

@@ -30,7 +30,7 @@ class FrameReader {
   FrameReader(Socket& socket, uint64_t sequence, Deadline deadline)
       : socket_(socket), sequence_(sequence), deadline_(deadline) {}
 
-  /// Returns the next kChunk or kEnd.
+  /// Returns the next kChunk, kSource, kWaiting or kEnd.
   Frame next();
   void read(std::span<std::byte> payload);
   /// Reads the bytes that have already arrived, and returns their count. It never blocks.

@@ -1,5 +1,6 @@
 #include "sync/transport/framed.h"
 
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -7,34 +8,56 @@
 #include "sync/transport/mapped_snapshots.h"
 
 namespace weightsync {
-namespace {
-
-constexpr size_t kMostReceivingThreads = 16;
-
-}  // namespace
 
 void FramedSender::start(Shipment shipment, Deadline deadline) {
   shipment_ = std::move(shipment);
   socket_.send_value(make_frame(Frame::kBegin, shipment_.sequence), deadline);
-  if (!readers_) send_snapshot(socket_, shipment_, deadline);
+  send_descriptor(shipment_, deadline);
+}
+
+void FramedSender::send_descriptor(const Shipment& shipment, Deadline deadline) {
+  if (!readers_) send_snapshot(socket_, shipment, deadline);
 }
 
 void FramedSender::finish(Deadline deadline) {
-  const Shipment shipment = std::exchange(shipment_, {});
+  Shipment shipment = std::exchange(shipment_, {});
+  seconds_taken_ = 0;
   try {
-    const Frame first = read_frame(socket_, shipment.sequence, {Frame::kCredit}, deadline);
-    const Clock::time_point start = Clock::now();
-    FrameWriter frames(socket_, shipment.sequence, deadline);
-    send_deltas(shipment, frames);
-    send_chunks(shipment, first.chunk.size, frames, deadline);
-    while (read_frame(socket_, shipment.sequence, {Frame::kCredit, Frame::kDone}, deadline).kind !=
-           Frame::kDone) {
-    }
-    seconds_taken_ = seconds_since(start);
+    const Frame first =
+        read_frame(socket_, shipment.sequence, {Frame::kCredit, Frame::kDone}, deadline);
+    was_declined_ = first.kind == Frame::kDone;
+    if (!was_declined_) send(shipment, first.chunk.size, deadline);
   } catch (...) {
     abort();  // so that the engine does not wait for the rest
+    end_shipment(shipment, true);
     throw;
   }
+  end_shipment(shipment, false);
+}
+
+void FramedSender::send(Shipment& shipment, int64_t credit, Deadline deadline) {
+  const Clock::time_point start = Clock::now();
+  FrameWriter frames(socket_, shipment.sequence, deadline);
+  const std::function<void()> before_waiting = [&] {
+    frames.add(make_frame(Frame::kWaiting, shipment.sequence));
+    frames.flush();
+  };
+  bool is_announced = false;
+  do {
+    send_deltas(shipment, frames);
+    if (!shipment.chunks.empty()) {
+      if (!std::exchange(is_announced, true)) announce(shipment, frames);
+      send_chunks(shipment, credit, frames, deadline);
+    }
+    shipment.deltas.clear();
+    shipment.chunks.clear();
+  } while (shipment.more && shipment.more(shipment, before_waiting));
+  frames.add(make_frame(Frame::kEnd, shipment.sequence));
+  frames.flush();
+  while (read_frame(socket_, shipment.sequence, {Frame::kCredit, Frame::kDone}, deadline).kind !=
+         Frame::kDone) {
+  }
+  seconds_taken_ = seconds_since(start);
 }
 
 // Deltas need no credit, because the engine only sets them aside for later.
@@ -43,7 +66,7 @@ void FramedSender::send_deltas(const Shipment& shipment, FrameWriter& frames) {
     const std::span<const std::byte> coded = delta.bytes();
     Frame frame = make_frame(Frame::kChunk, shipment.sequence,
                              {delta.slot, delta.offset, delta.size, std::ssize(coded)});
-    frame.encoding = Frame::kDelta;
+    frame.encoding = delta.has_values() ? Frame::kValues : Frame::kDelta;
     frames.add(frame);
     frames.add(coded);
   }
@@ -59,7 +82,7 @@ void FramedSender::await_capture(const Snapshot& snapshot, int64_t end, Deadline
   if (!connected()) throw Error("the connection was closed");
 }
 
-void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWriter& frames,
+void FramedSender::send_chunks(const Shipment& shipment, int64_t& credit, FrameWriter& frames,
                                Deadline deadline) {
   const SnapshotReader::Take add_payload = [&](std::span<const std::byte> bytes) {
     frames.add(bytes);
@@ -88,19 +111,35 @@ void FramedSender::send_chunks(const Shipment& shipment, int64_t credit, FrameWr
       done += chunk.size;
     }
   }
-  frames.add(make_frame(Frame::kEnd, shipment.sequence));
-  frames.flush();
+}
+
+void copy_to_sink(const Chunk& chunk, const Memory& from, ChunkSink& sink) {
+  std::byte* to = sink.reserve(chunk);
+  const std::byte* first = from.data() + chunk.at;
+  chunk.gaps.for_each_run(chunk.offset, chunk.size, [&](int64_t done, int64_t at, int64_t size) {
+    std::memcpy(to + done, first + at, size);
+  });
+  sink.mark_written(chunk);
+}
+
+void read_to_sink(FrameReader& frames, const Chunk& chunk, ChunkSink& sink) {
+  frames.read({sink.reserve(chunk), static_cast<size_t>(chunk.size)});
+  sink.mark_written(chunk);
+}
+
+void FramedReceiver::decline(uint64_t sequence, Deadline deadline) {
+  for (Socket& socket : sockets()) {
+    read_frame(socket, sequence, {Frame::kBegin}, deadline);
+    socket.send_value(make_frame(Frame::kDone, sequence), deadline);
+  }
 }
 
 void FramedReceiver::receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) {
   std::once_flag failed;
   std::exception_ptr failure;
-  const size_t threads = std::min(sockets().size(), kMostReceivingThreads);
-  in_parallel(threads, [&](size_t thread) {
+  in_parallel(std::min(sockets().size(), most_threads_), [&](size_t thread) {
     try {
-      std::vector<Socket*> own;
-      for (size_t i = thread; i < sockets().size(); i += threads) own.push_back(&sockets()[i]);
-      receive_from(std::move(own), sequence, sink, deadline);
+      receive_on(thread, sequence, sink, deadline);
     } catch (const std::exception&) {
       std::call_once(failed, [&] { failure = std::current_exception(); });
       abort();
@@ -111,24 +150,27 @@ void FramedReceiver::receive(uint64_t sequence, ChunkSink& sink, Deadline deadli
 
 // A sender that has credit may be busy with other workers for a while. So the thread commits to a
 // sender only once that sender's chunks have begun, after which neither waits for anyone else.
-void FramedReceiver::receive_from(std::vector<Socket*> senders, uint64_t sequence, ChunkSink& sink,
-                                  Deadline deadline) {
-  std::map<const Socket*, std::shared_ptr<MappedSnapshot>> begun;
+void FramedReceiver::receive_on(size_t thread, uint64_t sequence, ChunkSink& sink,
+                                Deadline deadline) {
+  std::vector<Socket*> senders;
+  for (size_t i = thread; i < sockets().size(); i += most_threads_)
+    senders.push_back(&sockets()[i]);
+  std::map<const Socket*, std::unique_ptr<ChunkReader>> begun;
   while (!senders.empty()) {
     Socket& socket = Socket::await_readable(senders, deadline);
     if (const auto found = begun.find(&socket); found != begun.end()) {
-      receive_chunks(socket, found->second, sequence, sink, deadline);
+      receive_chunks(socket, *found->second, sequence, sink, deadline);
       std::erase(senders, &socket);
       continue;
     }
     read_frame(socket, sequence, {Frame::kBegin}, deadline);
-    begun[&socket] = receive_snapshot(socket, deadline);
+    begun[&socket] = begin_shipment({socket, thread, sink, deadline});
     socket.send_value(make_frame(Frame::kCredit, sequence, {.size = window_}), deadline);
   }
 }
 
-void FramedReceiver::receive_chunks(Socket& socket, const std::shared_ptr<MappedSnapshot>& mapped,
-                                    uint64_t sequence, ChunkSink& sink, Deadline deadline) {
+void FramedReceiver::receive_chunks(Socket& socket, ChunkReader& reader, uint64_t sequence,
+                                    ChunkSink& sink, Deadline deadline) {
   FrameReader frames(socket, sequence, deadline);
   int64_t credit_to_grant = 0;
   while (true) {
@@ -141,20 +183,25 @@ void FramedReceiver::receive_chunks(Socket& socket, const std::shared_ptr<Mapped
     note_received();
     if (frame.kind == Frame::kEnd) break;
     const Chunk& chunk = frame.chunk;
-    if (frame.encoding == Frame::kDelta) {
+    if (frame.kind == Frame::kWaiting) {
+      reader.flush();
+    } else if (frame.kind == Frame::kSource) {
+      reader.take_source(frames, frame);
+    } else if (frame.encoding == Frame::kDelta) {
       sink.take_delta(chunk, chunk.at, [&](std::span<std::byte> coded) {
         while (!coded.empty()) {
           coded = coded.subspan(frames.read_ready(coded));
           if (!coded.empty() && !sink.work_ahead()) return frames.read(coded);
         }
       });
-      continue;
+    } else if (frame.encoding == Frame::kValues) {
+      read_to_sink(frames, chunk, sink);
+    } else {
+      reader.take(frames, chunk);
+      credit_to_grant += chunk.size;
     }
-    if (mapped && !chunk.lies_within(mapped->pages->size()))
-      throw Error("a chunk lies outside its snapshot");
-    receive_chunk(frames, mapped, chunk, sink);
-    credit_to_grant += chunk.size;
   }
+  reader.flush();
   sink.settle(deadline);
   socket.send_value(make_frame(Frame::kDone, sequence), deadline);
 }

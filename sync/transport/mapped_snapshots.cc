@@ -63,4 +63,12 @@ void MappedSnapshots::clear() {
   evicted.swap(mapped_snapshots_);
 }
 
+void MappedChunkReader::take(FrameReader& /*frames*/, const Chunk& chunk) {
+  const std::shared_ptr<Memory>& pages = mapped_->pages;
+  if (!chunk.lies_within(pages->size())) throw Error("a chunk lies outside its snapshot");
+  if (sink_.adopt(chunk, mapped_)) return;
+  if (!pages->device().is_gpu()) return copy_to_sink(chunk, *pages, sink_);
+  sink_.copy({&chunk, 1}, pages, nullptr);
+}
+
 }  // namespace weightsync

@@ -4,8 +4,7 @@
 #include <map>
 #include <mutex>
 
-#include "sync/net/socket.h"
-#include "sync/transport/transport.h"
+#include "sync/transport/framed.h"
 
 namespace weightsync {
 
@@ -27,6 +26,18 @@ class MappedSnapshots {
  private:
   std::mutex mutex_;
   std::map<uint64_t, std::shared_ptr<MappedSnapshot>> mapped_snapshots_;
+};
+
+/// Offers the chunks of a mapped snapshot for use in place, and copies those that the sink refuses.
+class MappedChunkReader final : public ChunkReader {
+ public:
+  MappedChunkReader(std::shared_ptr<MappedSnapshot> mapped, ChunkSink& sink)
+      : mapped_(std::move(mapped)), sink_(sink) {}
+  void take(FrameReader& frames, const Chunk& chunk) override;
+
+ private:
+  std::shared_ptr<MappedSnapshot> mapped_;
+  ChunkSink& sink_;
 };
 
 }  // namespace weightsync

@@ -90,6 +90,7 @@ Transport mixed(std::string_view name, Placement placement) {
               },
           .describe = kFar().describe,
           .plan = kFar().plan,
+          .has_card = kFar().has_card,
           .near = kNear().name,
           .far = kFar().name};
 }
@@ -97,7 +98,9 @@ Transport mixed(std::string_view name, Placement placement) {
 }  // namespace
 
 std::vector<Transport> mixed_transports() {
-  return {mixed<cuda_ipc_transport, nccl_transport>("cuda_ipc+nccl", Placement::kGpu),
+  return {mixed<cuda_ipc_transport, rdma_transport>("cuda_ipc+rdma", Placement::kGpu),
+          mixed<shm_transport, rdma_transport>("shm+rdma", Placement::kMappable),
+          mixed<cuda_ipc_transport, nccl_transport>("cuda_ipc+nccl", Placement::kGpu),
           mixed<cuda_ipc_transport, tcp_transport>("cuda_ipc+tcp", Placement::kGpu),
           mixed<shm_transport, tcp_transport>("shm+tcp", Placement::kMappable)};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "sync/base/mapping.h"
@@ -19,11 +20,21 @@ struct Snapshot {
     gpu::SharedEvent mark;
   };
 
+  /// What a transport keeps about the memory for as long as the snapshot lives.
+  struct Registration {
+    std::mutex mutex;
+    std::shared_ptr<void> state;
+  };
+
   uint64_t id = 0;  // unique within one publisher
   std::shared_ptr<Memory> memory;
   Fd file;                                   // set if other processes may map the snapshot
   std::vector<Progress> progress;            // of a capture on a GPU
   std::shared_ptr<const Watermark> written;  // set if it is sent during a capture on the CPU
+  /// Set for a worker's staging buffer, which is filled in any order while it is sent on. Only the
+  /// bytes of a shipment's chunks are ready.
+  bool is_staging_buffer = false;
+  std::shared_ptr<Registration> registration = std::make_shared<Registration>();
 
   /// Returns the event to wait for before reading up to `end`, or null if no wait is needed.
   const gpu::Event* event_for(int64_t end) const {

@@ -21,18 +21,21 @@ SnapshotReader::Reading::~Reading() {
   reader_.stream_.reset();
 }
 
-SnapshotReader::Buffer& SnapshotReader::fetch(const Snapshot& snapshot, int64_t page) {
-  Buffer& buffer = buffers_[page % 2];
-  if (buffer.page == page) return buffer;
+void SnapshotReader::fill(Buffer& buffer, const Snapshot& snapshot, int64_t at, int64_t end) {
   const Memory& memory = *snapshot.memory;
   if (!stream_) stream_.emplace(memory.device().index);
   if (!buffer.memory) buffer.memory = gpu::pinned(stream_->device(), kPage);
-  const int64_t end = std::min((page + 1) * kPage, memory.size());
   if (const gpu::Event* captured = snapshot.event_for(end)) stream_->wait_for(*captured);
   stream_->hold(snapshot.memory);
   stream_->hold(buffer.memory);
-  stream_->copy(buffer.memory->data(), memory.data() + page * kPage, end - page * kPage);
+  stream_->copy(buffer.memory->data(), memory.data() + at, end - at);
   buffer.filled = stream_->mark();
+}
+
+SnapshotReader::Buffer& SnapshotReader::fetch(const Snapshot& snapshot, int64_t page) {
+  Buffer& buffer = buffers_[page % 2];
+  if (buffer.page == page) return buffer;
+  fill(buffer, snapshot, page * kPage, std::min((page + 1) * kPage, snapshot.memory->size()));
   buffer.page = page;
   return buffer;
 }
@@ -43,7 +46,14 @@ void SnapshotReader::read(const Snapshot& snapshot, int64_t at, int64_t size, De
     if (const gpu::Event* captured = snapshot.event_for(at + size)) captured->wait(deadline);
     return take({snapshot.memory->data() + at, static_cast<size_t>(size)});
   }
-  for (const int64_t end = at + size; at < end;) {
+  const int64_t end = at + size;
+  for (; snapshot.is_staging_buffer && at < end; at += kPage) {
+    const int64_t length = std::min(end - at, kPage);
+    fill(buffers_[0], snapshot, at, at + length);
+    buffers_[0].filled->wait(deadline);
+    take({buffers_[0].memory->data(), static_cast<size_t>(length)});
+  }
+  while (at < end) {
     const int64_t page = at / kPage;
     const int64_t next = (page + 1) * kPage;
     const Buffer& buffer = fetch(snapshot, page);

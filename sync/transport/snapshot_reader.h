@@ -43,6 +43,7 @@ class SnapshotReader {
     int64_t page = -1;  // which page of the snapshot it holds, or -1
     gpu::SharedEvent filled;
   };
+  void fill(Buffer& buffer, const Snapshot& snapshot, int64_t at, int64_t end);
   Buffer& fetch(const Snapshot& snapshot, int64_t page);
 
   std::array<Buffer, 2> buffers_;

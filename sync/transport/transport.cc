@@ -5,8 +5,8 @@
 namespace weightsync {
 
 std::vector<Transport> transports_named(std::string_view name) {
-  std::vector<Transport> all{nccl_transport(), cuda_ipc_transport(), shm_transport(),
-                             tcp_transport()};
+  std::vector<Transport> all{rdma_transport(), nccl_transport(), cuda_ipc_transport(),
+                             shm_transport(), tcp_transport()};
   if (name == "auto") return all;
   std::string known = "auto";
   for (const Transport& transport : all) {

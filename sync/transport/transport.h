@@ -36,6 +36,11 @@ struct Shipment {
   std::vector<CodedChunk> deltas;  // if the transport carries them
   /// Set by one rank if several engines map the snapshot. See check_table.h.
   std::shared_ptr<const Fd> check_table;
+  /// Set by a worker that passes chunks on as they arrive, if the transport fans out. It appends
+  /// the next chunks and deltas to a shipment, or returns false if there are no more. It calls
+  /// `before_waiting` if none are ready yet. Several senders may call it at once.
+  using More = std::function<bool(Shipment& to, const std::function<void()>& before_waiting)>;
+  More more;
 };
 
 class Sender {
@@ -50,6 +55,8 @@ class Sender {
   virtual void finish(Deadline deadline) = 0;
   /// Returns how long the last shipment took once the engine was ready for it, or 0 if unknown.
   virtual double seconds_taken() const { return 0; }
+  /// Returns whether the engine has declined the last shipment, so that none of it was sent.
+  virtual bool was_declined() const { return false; }
   virtual bool connected() const = 0;
   virtual void abort() = 0;
 };
@@ -87,6 +94,8 @@ class ChunkSink {
   virtual void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) = 0;
   /// Does a little deferred work while no data is arriving. Returns false if none is left.
   virtual bool work_ahead() { return false; }
+  /// Returns whether `copy` may be called.
+  virtual bool copies_on_gpu() const { return false; }
   /// Queues a copy of chunks that lie in GPU memory, each `at` bytes into `from`. The copy waits
   /// for the event `ready`, unless that is null.
   virtual gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
@@ -111,6 +120,11 @@ class TransportReceiver {
   virtual bool maps_snapshot() const { return false; }
   /// Receives one shipment from every sender. Once it returns or throws, nothing touches the sink.
   virtual void receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) = 0;
+  /// Replaces `receive` for a version that has come from a peer. Only for a transport that fans
+  /// out.
+  virtual void decline(uint64_t /*sequence*/, Deadline /*deadline*/) {
+    throw Error("this transport does not fan out");
+  }
   /// Frees the memory that is cached from one version to the next.
   virtual void release() {}
   virtual bool connected() const = 0;
@@ -206,15 +220,21 @@ struct Transport {
   /// Whether `finish` runs GPU kernels that wait for the engine. The trainer must launch no
   /// collective meanwhile, and a rank must send to one worker at a time.
   bool sends_by_kernel;
+  /// Whether workers can pass a version on to each other over it. Such a link needs no `plan`.
+  bool fans_out = false;
   /// `listen` and `dial` also serve as probes: they fail at once if the transport cannot work.
   std::unique_ptr<TransportReceiver> (*listen)(const Endpoint& engine);
   std::unique_ptr<Sender> (*dial)(const Endpoint& rank, const std::string& address,
                                   Deadline deadline);
-  /// Both are set if all links to an engine belong to one communicator. `describe` runs on each
+  /// Both are set if all links to an engine must agree on something. `describe` runs on each
   /// rank. `plan` then runs on one rank, with the description of each rank and each worker, or null
-  /// for one that has no such link. It throws if they cannot work together.
+  /// for one that has no such link. It throws if they cannot work together. Its result may name a
+  /// "backend" for the report.
   Json (*describe)(const Endpoint& rank) = nullptr;
   Json (*plan)(const std::vector<Json>& ranks, const std::vector<Json>& workers) = nullptr;
+  /// Set if the transport needs a network card of its own. Returns whether this host has one.
+  /// "auto" tries such a transport only between hosts, and only if some rank has the card.
+  bool (*has_card)() = nullptr;
   /// For a mixed transport: the names of its two transports, for pairs on one host and for others.
   std::string_view near;
   std::string_view far;
@@ -229,6 +249,7 @@ constexpr const char* kNcclDoesNotEncrypt =
     "the engine has a certificate, and NCCL cannot encrypt. To send the weights in the clear all "
     "the same, give transport=\"nccl\"";
 
+Transport rdma_transport();
 Transport nccl_transport();
 Transport cuda_ipc_transport();
 Transport shm_transport();

@@ -14,6 +14,8 @@ hypothesis.settings.load_profile("seeded")
 
 # With no credentials, an S3 client would ask the cloud's metadata service for some.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# NIXL then works without an RDMA card, and listens on loopback alone.
+os.environ["UCX_NET_DEVICES"] = "lo"
 
 # A shell starts a background job with Ctrl-C ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -59,7 +61,7 @@ def publish_to(stack):
     return publish_to
 
 
-@pytest.fixture(params=["shm", "tcp"])
+@pytest.fixture(params=["shm", "tcp", "rdma"])
 def transport(request):
     return request.param
 

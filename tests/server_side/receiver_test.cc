@@ -43,7 +43,7 @@ class Receivers : public testing::TestWithParam<std::tuple<Route, SwapMode>> {
                                   .transport = std::string(transport.name)});
     request = {.update = {{opened.session, "a"}, {.incarnation = "a", .digest = "d"}}};
     const DataAddress& worker = opened.addresses.at(0);
-    Endpoint rank{"127.0.0.1", opened.session, source()};
+    Endpoint rank{.host = "127.0.0.1", .key = opened.session, .device = source(), .is_named = true};
     if (transport.plan != nullptr) {
       rank.shared = std::make_shared<EngineSenderState>(
           transport.plan({transport.describe(rank)}, {worker.description}));

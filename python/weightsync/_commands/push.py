@@ -52,6 +52,7 @@ def run(
                 "version": step,
                 "transport": engine.transport,
                 "bytes_sent": engine.bytes_sent,
+                "source": engine.source,
                 "seconds": report.seconds,
             }
             for engine in report.engines
@@ -59,5 +60,6 @@ def run(
         print(json.dumps(served, indent=2))
         return
     for engine in report.engines:
-        sent = f"{engine.bytes_sent / 1e6:.1f} MB over {engine.transport}"
+        what = f"from {engine.source}" if engine.source else f"{engine.bytes_sent / 1e6:.1f} MB"
+        sent = f"{what} over {engine.transport}"
         print(f"{engine.name} serves step {step} ({sent} in {report.seconds:.2f} s)")

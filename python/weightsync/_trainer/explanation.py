@@ -70,7 +70,9 @@ class Explanation:
         lines += _abridged("Skipped", self.skips)
         lines += _abridged("Merged", [f"{name}: {what}" for name, what in self.merges.items()])
         for engine in self.engines:
-            lines.append(f"{engine.name} gets {_size(engine.bytes_sent)} over {engine.transport}.")
+            what = f"it from {engine.source}" if engine.source else _size(engine.bytes_sent)
+            backend = f", with {engine.backend}" if engine.backend else ""
+            lines.append(f"{engine.name} gets {what} over {engine.transport}{backend}.")
             split = self.bytes_by_transport.get(engine.name, {})
             lines += [f"  {_size(count)} over {name}" for name, count in split.items()]
             lines += [f"  {note}" for note in engine.notes]

@@ -65,6 +65,7 @@ class Publisher:
         transport: str = "auto",
         snapshot: bool = True,
         delta: Literal["auto"] | bool = "auto",
+        fan_out: Literal["auto"] | bool = "auto",
         in_flight: Literal["finish", "keep", "abort"] = "finish",
         require: Literal["all"] | float = "all",
         backlog: Literal["wait", "skip"] = "wait",
@@ -92,8 +93,9 @@ class Publisher:
         for name, flag in (("merge", merge), ("snapshot", snapshot)):
             if not isinstance(flag, bool):
                 raise Error(f"{name} must be True or False, not {flag!r}")
-        if not (isinstance(delta, bool) or delta == "auto"):
-            raise Error(f'delta must be "auto", True or False, not {delta!r}')
+        for name, setting in (("delta", delta), ("fan_out", fan_out)):
+            if not (isinstance(setting, bool) or setting == "auto"):
+                raise Error(f'{name} must be "auto", True or False, not {setting!r}')
         if not (run_id is None or (isinstance(run_id, str) and run_id and run_id.isprintable())):
             raise Error(f"run_id must be a name, not {run_id!r}")
         if serve_as is not None:
@@ -134,6 +136,7 @@ class Publisher:
                 require=requirement_of(require),
                 backlog=str(backlog),
                 delta=delta if isinstance(delta, bool) else None,
+                fan_out=fan_out if isinstance(fan_out, bool) else None,
                 run_id=run_id or "",
                 serve_as=serve_as or "",
                 token=token,

@@ -21,10 +21,15 @@ class EngineReport:
     """The engine's URL, or for an in-process receiver, a name that gives its rank."""
     transport: str
     bytes_sent: int
+    """The payload bytes that the trainer has sent to it, without those from another engine."""
     pause_seconds: float
     """How long new pins were blocked, after the open pins had ended."""
     notes: tuple[str, ...] = ()
     """Any fallbacks to a slower path, and their reasons."""
+    backend: str | None = None
+    """For `rdma`: NIXL's backend and its devices, such as "UCX on mlx5_0"."""
+    source: str | None = None
+    """The name of the engine that has passed the version on to this one, if any."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Report:
     capture_seconds: float
     """The time from the call until training could continue."""
     bytes_sent: int
-    """The payload bytes, summed over all ranks and engines."""
+    """The payload bytes that have left the trainer, summed over all ranks and engines."""
     engines: tuple[EngineReport, ...]
     checkpoint: Path | None
     phases: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)
@@ -123,6 +128,14 @@ class Update:
 
 def engine_reports(engines: list[_native.EngineReport]) -> tuple[EngineReport, ...]:
     return tuple(
-        EngineReport(e.name, e.transport, e.bytes_sent, e.pause_seconds, tuple(e.notes))
+        EngineReport(
+            e.name,
+            e.transport,
+            e.bytes_sent,
+            e.pause_seconds,
+            tuple(e.notes),
+            e.backend or None,
+            e.source or None,
+        )
         for e in engines
     )

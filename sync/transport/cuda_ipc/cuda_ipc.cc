@@ -11,7 +11,6 @@ namespace weightsync {
 namespace {
 
 constexpr int64_t kLargestOnGpu = 256 << 20;
-constexpr int64_t kNoWindow = int64_t{1} << 60;  // nothing is buffered, so credit is unlimited
 using GpuUuid = std::array<char, 32>;
 
 GpuUuid gpu_uuid(int device) {
@@ -48,18 +47,13 @@ class IpcReceiver final : public FramedReceiver {
     });
   }
 
-  std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& socket, Deadline deadline) override {
+  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
     const auto map = [&](const Fd& file, int64_t size) { return gpu::map(device_, size, file); };
-    MappedSnapshots& mapped_snapshots = mapped_snapshots_.at(&socket);
+    MappedSnapshots& mapped_snapshots = mapped_snapshots_.at(&incoming.socket);
     std::shared_ptr<MappedSnapshot> mapped =
-        mapped_snapshots.receive_snapshot(socket, map, deadline);
+        mapped_snapshots.receive_snapshot(incoming.socket, map, incoming.deadline);
     if (!connected()) mapped_snapshots.clear();  // the watcher may have ended already
-    return mapped;
-  }
-
-  void receive_chunk(FrameReader& /*frames*/, const std::shared_ptr<MappedSnapshot>& mapped,
-                     const Chunk& chunk, ChunkSink& sink) override {
-    if (!sink.adopt(chunk, mapped)) sink.copy({&chunk, 1}, mapped->pages, nullptr);
+    return std::make_unique<MappedChunkReader>(std::move(mapped), incoming.sink);
   }
 
  private:

@@ -1,6 +1,5 @@
 // The shm transport. The engine gets the snapshot's file descriptor and maps it. The frames only
 // say where each chunk lies.
-#include <cstring>
 #include <map>
 
 #include "sync/transport/framed.h"
@@ -31,19 +30,10 @@ class ShmReceiver final : public FramedReceiver {
     for (const Socket& socket : sockets()) mapped_snapshots_.try_emplace(owner_of(socket));
   }
 
-  std::shared_ptr<MappedSnapshot> receive_snapshot(Socket& socket, Deadline deadline) override {
-    return mapped_snapshots_.at(owner_of(socket)).receive_snapshot(socket, map_sealed, deadline);
-  }
-
-  void receive_chunk(FrameReader& /*frames*/, const std::shared_ptr<MappedSnapshot>& mapped,
-                     const Chunk& chunk, ChunkSink& sink) override {
-    if (sink.adopt(chunk, mapped)) return;
-    std::byte* to = sink.reserve(chunk);
-    const std::byte* from = mapped->pages->data() + chunk.at;
-    chunk.gaps.for_each_run(chunk.offset, chunk.size, [&](int64_t done, int64_t at, int64_t size) {
-      std::memcpy(to + done, from + at, size);
-    });
-    sink.mark_written(chunk);
+  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
+    MappedSnapshots& known = mapped_snapshots_.at(owner_of(incoming.socket));
+    return std::make_unique<MappedChunkReader>(
+        known.receive_snapshot(incoming.socket, map_sealed, incoming.deadline), incoming.sink);
   }
 
  private:

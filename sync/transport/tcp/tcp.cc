@@ -7,15 +7,24 @@ namespace {
 
 constexpr int64_t kLargestChunk = 512 << 10;  // so that a chunk is still in L2 when it is hashed
 
+class TcpChunkReader final : public ChunkReader {
+ public:
+  explicit TcpChunkReader(ChunkSink& sink) : sink_(sink) {}
+  void take(FrameReader& frames, const Chunk& chunk) override {
+    read_to_sink(frames, chunk, sink_);
+  }
+
+ private:
+  ChunkSink& sink_;
+};
+
 class TcpReceiver final : public FramedReceiver {
  public:
   using FramedReceiver::FramedReceiver;
 
  protected:
-  void receive_chunk(FrameReader& frames, const std::shared_ptr<MappedSnapshot>& /*mapped*/,
-                     const Chunk& chunk, ChunkSink& sink) override {
-    frames.read({sink.reserve(chunk), static_cast<size_t>(chunk.size)});
-    sink.mark_written(chunk);
+  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
+    return std::make_unique<TcpChunkReader>(incoming.sink);
   }
 };
 
@@ -37,6 +46,7 @@ Transport tcp_transport() {
           .maps_snapshot = false,
           .crosses_hosts = true,
           .sends_by_kernel = false,
+          .fans_out = true,
           .listen = listen_for_tcp,
           .dial = dial_tcp};
 }

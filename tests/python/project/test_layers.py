@@ -26,7 +26,7 @@ SUBFOLDERS = {
     "sync": "base tensor model gpu net checkpoint protocol engines transport store collective "
     "delivery",
     "trainer_side": "report model plan capture consumer gathered checkpoint store .",
-    "server_side": "memory staging swap http worker coordinator follow .",
+    "server_side": "memory staging fan_out swap http worker coordinator follow .",
 }
 SUBPACKAGES = "_remote _model _engine _checkpoints _trainer _plugin _vllm _sglang _verl _commands"
 

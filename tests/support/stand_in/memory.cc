@@ -13,7 +13,7 @@ namespace weightsync {
 namespace {
 
 constexpr int64_t kGpuMemory = int64_t{1} << 30;
-constexpr int64_t kRegion = int64_t{1} << 39;
+constexpr int64_t kRegion = stand_in::kHostOffset;
 constexpr int64_t kPage = 4096;
 
 struct Block {

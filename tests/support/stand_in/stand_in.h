@@ -18,7 +18,12 @@ bool fail_call(int64_t nth);
 /// Returns how many NCCL communicators this process has on the GPU.
 int communicators(int device);
 
+/// Makes the RDMA devices that NIXL uses, or else loopback, count as a card.
+void pretend_rdma_card(bool pretends);
+
 /// Only the stand-in's own files use the functions below.
+/// The pages of GPU memory are mapped this far above their addresses, in every process.
+constexpr int64_t kHostOffset = int64_t{1} << 39;
 void may_fail(std::string_view call);
 [[noreturn]] void breach(std::string_view rule);
 /// Returns the host address of [data, data + size), which must be GPU memory or pinned.

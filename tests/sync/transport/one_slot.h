@@ -26,6 +26,7 @@ class OneSlot final : public ChunkSink {
   void take_delta(const Chunk& /*chunk*/, int64_t /*coded_size*/, const Read& /*read*/) override {
     throw Error("no delta was sent");
   }
+  bool copies_on_gpu() const override { return stream_.has_value(); }
   gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                         const gpu::Event* ready) override {
     const std::lock_guard lock(mutex_);

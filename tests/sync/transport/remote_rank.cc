@@ -27,7 +27,8 @@ class Rank {
       device_ = request["gpu"] < 0 ? Device() : Device{Device::kCuda, request["gpu"]};
     }
     if (call == "describe") {
-      if (transport_.describe != nullptr) return transport_.describe({.device = device_});
+      if (transport_.describe != nullptr)
+        return transport_.describe({.device = device_, .is_named = true});
     } else if (call == "dial") {
       dial(request);
     } else if (call == "gpu_bytes") {

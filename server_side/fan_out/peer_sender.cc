@@ -1,0 +1,75 @@
+#include "server_side/fan_out/peer_sender.h"
+
+#include "sync/base/in_parallel.h"
+#include "sync/base/log.h"
+
+namespace weightsync::server_side {
+
+PeerSender::PeerSender(const DialPeerRequest& request, Device device, Deadline deadline) {
+  const Transport transport = transport_to_open(request.transport);
+  if (!transport.fans_out) throw Error(cat(transport.name, " does not fan out"));
+  const DataAddress& peer = request.opened.addresses.at(0);
+  const Endpoint own{.host = request.host,
+                     .key = request.opened.session,
+                     .device = device,
+                     .worker_host = peer.host};
+  for (int i = 0; i < kPeerConnections; ++i)
+    senders_.push_back(transport.dial(own, peer.address, deadline));
+}
+
+PeerSender::~PeerSender() {
+  abort();
+}
+
+void PeerSender::run(const Shipment& shipment, Deadline deadline) {
+  const auto failures = in_parallel(senders_.size(), [&](size_t i) {
+    try {
+      senders_[i]->start(shipment, deadline);
+      senders_[i]->finish(deadline);
+    } catch (const std::exception&) {
+      abort();
+      throw;
+    }
+  });
+  if (failures[0]) log::debug("a version was not passed on: ", error_of(failures[0]).what());
+}
+
+// A future keeps its function, so the function gives up what it has captured.
+void PeerSender::send(Shipment shipment, Deadline deadline) {
+  sending_ = std::async(std::launch::async, [this, earlier = std::move(sending_),
+                                             shipment = std::move(shipment), deadline]() mutable {
+    if (earlier.valid()) earlier.get();
+    run(std::exchange(shipment, {}), deadline);
+  });
+}
+
+void PeerSender::send_alone(uint64_t sequence, const Shipment::More& more, double stall_timeout) {
+  const auto progress = std::make_shared<LastProgress>();
+  Shipment shipment{.sequence = sequence,
+                    .more = [more, progress](Shipment& to, const std::function<void()>& waiting) {
+                      progress->note();
+                      return more(to, waiting);
+                    }};
+  const Deadline deadline = after(stall_timeout).renewed_by(progress);
+  sending_ =
+      std::async(std::launch::async, [this, shipment = std::move(shipment), deadline]() mutable {
+        run(std::exchange(shipment, {}), deadline);
+        abort();
+      });
+}
+
+bool PeerSender::is_sending() const {
+  return sending_.valid() && !join(sending_, Clock::now());
+}
+
+void PeerSender::finish_or_abort() {
+  if (!sending_.valid()) return;
+  if (!join(sending_, after(kReplySeconds))) abort();
+  sending_.get();
+}
+
+void PeerSender::abort() {
+  for (const auto& sender : senders_) sender->abort();
+}
+
+}  // namespace weightsync::server_side

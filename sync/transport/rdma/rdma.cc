@@ -1,0 +1,63 @@
+#include "sync/transport/rdma/rdma.h"
+
+#include "sync/base/host_id.h"
+#include "sync/transport/rdma/host.h"
+
+namespace weightsync {
+namespace {
+
+std::vector<RdmaMember> rdma_members(const std::vector<Json>& ends) {
+  std::vector<RdmaMember> members;
+  try {
+    for (const Json& end : ends) {
+      if (!end.is_null()) members.push_back(end);
+    }
+  } catch (const Json::exception&) {
+    throw Error("a description of RDMA devices is malformed");
+  }
+  if (members.empty()) throw Error("the engine has not described its RDMA devices");
+  return members;
+}
+
+Json plan_rdma(const std::vector<Json>& ranks, const std::vector<Json>& workers) {
+  std::vector<RdmaMember> members = rdma_members(ranks);
+  const RdmaMember first = members.front();
+  std::ranges::copy(rdma_members(workers), std::back_inserter(members));
+  if (first.is_strict && members.back().is_strict) {
+    throw Error(
+        "the engine has a certificate, and RDMA cannot encrypt. To send the weights in the clear "
+        "all the same, give transport=\"rdma\"");
+  }
+  RdmaDevices all = first.devices;
+  for (const auto& [host, devices, is_strict] : members) {
+    if (first.is_strict && devices.kind != RdmaDevices::kCard)
+      throw Error(cat(host, " has no RDMA card, but only ", devices.backend()));
+    if ((devices.kind == RdmaDevices::kLoopback) != (all.kind == RdmaDevices::kLoopback)) {
+      throw Error(cat(host, " has ", devices.backend(), ", but ", first.host, " has ",
+                      first.devices.backend(), ". Give both the same UCX_NET_DEVICES"));
+    }
+    all.kind = std::min(all.kind, devices.kind);
+    all.names.insert(devices.names.begin(), devices.names.end());
+  }
+  return {{"backend", all.backend()}};
+}
+
+}  // namespace
+
+Transport rdma_transport() {
+  return {.name = "rdma",
+          .placement = Placement::kAnywhere,
+          .maps_snapshot = false,
+          .crosses_hosts = true,
+          .sends_by_kernel = false,
+          .fans_out = true,
+          .listen = listen_rdma,
+          .dial = dial_rdma,
+          .describe = [](const Endpoint& rank) -> Json {
+            return RdmaMember{host_name(), nixl::require(), !rank.is_named};
+          },
+          .plan = plan_rdma,
+          .has_card = [] { return rdma_devices().kind == RdmaDevices::kCard; }};
+}
+
+}  // namespace weightsync

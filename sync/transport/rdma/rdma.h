@@ -1,0 +1,41 @@
+// The rdma transport. The engine reads the snapshot with one-sided reads, through NIXL. Frames
+// travel over TCP as in framed.h, and so do deltas. A chunk's frame only says where the chunk lies.
+//
+// Each snapshot has a NIXL agent of its own, which registers nothing else. The sender passes that
+// agent's metadata in a kSource frame, so only a worker that has the session's key learns it. A
+// worker never gives out its own metadata, so a sender cannot write to it.
+//
+// A worker reads into a few small buffers, and copies from those into the sink. A read cannot be
+// cancelled, so one that is still under way after a failure must not point at the engine's memory.
+#pragma once
+
+#include "sync/transport/rdma/nixl.h"
+#include "sync/transport/transport.h"
+
+namespace weightsync {
+
+/// What a worker needs to read a snapshot. On the wire, the metadata follows the address.
+struct RdmaSource {
+  nixl::Address address;
+  std::string metadata;
+
+  bool operator==(const RdmaSource&) const = default;
+};
+
+/// The size of the memory that a worker reads from each sender when they connect.
+constexpr int64_t kRdmaProbeBytes = 4096;
+
+/// What `Transport::plan` needs to know of a rank or a worker.
+struct RdmaMember {
+  std::string host;
+  RdmaDevices devices;
+  /// For a rank: the user has not named the transport. For a worker: it has a certificate.
+  bool is_strict = false;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaMember, host, devices, is_strict)
+
+std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine);
+std::unique_ptr<Sender> dial_rdma(const Endpoint& rank, const std::string& address,
+                                  Deadline deadline);
+
+}  // namespace weightsync
