@@ -32,7 +32,7 @@ def add(host, number):
     ip(f"link add port{number} netns switch type veth peer name eth0 netns {host}")
     ip(f"-n switch link set port{number} master hub up")
     ip(f"-n {host} address add 192.0.2.{number}/24 dev eth0")
-    ip(f"-n {host} link set eth0 address 02:00:00:00:00:0{number} up")
+    ip(f"-n {host} link set eth0 address 02:00:00:00:00:{number:02x} up")
     ip(f"-n {host} link set lo up")
 
 
