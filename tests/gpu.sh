@@ -79,7 +79,17 @@ transports() {
   local nccl
   nccl=$(python3 -c 'import nvidia.nccl as n; print(n.__path__[0] + "/lib")' 2>/dev/null || true)
   LD_LIBRARY_PATH=${nccl:+$nccl:}${LD_LIBRARY_PATH:-} \
-    limited build-gpu/tests/weightsync_gpu_tests --gtest_brief=1
+    limited build-gpu/tests/weightsync_gpu_tests --gtest_brief=1 --gtest_filter='-*rdma*'
+}
+
+# With no RDMA card, UCX reaches the GPU's memory over loopback.
+rdma() {
+  local nixl
+  nixl=$(python3 -c 'import importlib.metadata as m; print(m.distribution("nixl-cu13").locate_file(".nixl_cu13.mesonpy.libs"))') ||
+    fail "the step rdma needs the package nixl-cu13"
+  grep -qs ACTIVE /sys/class/infiniband/*/ports/1/state || export UCX_NET_DEVICES=lo
+  LD_LIBRARY_PATH=$nixl:${LD_LIBRARY_PATH:-} \
+    limited build-gpu/tests/weightsync_gpu_tests --gtest_brief=1 --gtest_filter='*rdma*'
 }
 
 libtorch() { limited build-gpu/tests/api/weightsync_libtorch_tests --gtest_brief=1; }
@@ -108,12 +118,12 @@ profile() {
 }
 
 steps=("$@")
-((${#steps[@]})) || steps=(build kernels transports libtorch pytest bench sanitizer)
+((${#steps[@]})) || steps=(build kernels transports rdma libtorch pytest bench sanitizer)
 for step in "${steps[@]}"; do
   case $step in
     pack) ;;
     build) [[ -n ${CUDAARCHS:-} ]] || needs_card=1 ;;
-    kernels | sanitizer | transports | libtorch | pytest | bench | tune | profile) needs_card=1 ;;
+    kernels | sanitizer | transports | rdma | libtorch | pytest | bench | tune | profile) needs_card=1 ;;
     *) fail "there is no step '$step'" ;;
   esac
 done

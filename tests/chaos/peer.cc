@@ -4,7 +4,7 @@
 //   trainer TRANSPORT REQUIRE TIMEOUT URL...    publish STEP | hold STEP
 // After `hold`, it says "held" in the midst of its next swap or capture, and waits for a byte on
 // the descriptor in GO. `pin` does that at once, with a pin open. If SPARSE is set, few words
-// change, and versions travel as deltas.
+// change, and versions travel as deltas. If FAN_OUT is set, the engines form a chain.
 #include <sys/mman.h>
 
 #include <csignal>
@@ -30,6 +30,7 @@ Manifest tensors() {
 }
 
 bool is_sparse = false;
+bool fans_out = false;
 
 // From step to step every word differs, or one in 64.
 uint16_t word_of(int64_t step, int tensor, int64_t index) {
@@ -152,6 +153,7 @@ void run_trainer(const std::vector<std::string>& words) {
                                  .transport = words.at(1),
                                  .require = Requirement::named(words.at(2)),
                                  .delta = is_sparse ? std::optional(true) : std::nullopt,
+                                 .fan_out = fans_out,
                                  .token = Token::from(""),
                                  .timeout = std::stod(words.at(3)),
                                  .connect_timeout = std::stod(words.at(3))};
@@ -187,6 +189,7 @@ int main(int argc, char** argv) {
     const std::vector<std::string> words(argv + 1, argv + argc);
     const char* given = std::getenv("GO");  // NOLINT(concurrency-mt-unsafe): there is one thread
     is_sparse = std::getenv("SPARSE") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+    fans_out = std::getenv("FAN_OUT") != nullptr;  // NOLINT(concurrency-mt-unsafe)
     if (given != nullptr) go = std::stoi(given);
     words.at(0) == "engine" ? run_engine(words) : run_trainer(words);
   } catch (const std::exception& error) {

@@ -12,14 +12,14 @@ PROGRAM = Path(__file__).parents[2] / "build/tests/weightsync_chaos_peer"
 
 
 class Peer:
-    def __init__(self, *words, within=(), sparse=False):
+    def __init__(self, *words, within=(), sparse=False, fans_out=False):
         self.on_hold = None
         self._lines = queue.Queue()
         self._is_killed = False
         theirs, self._go = os.pipe()
-        settings = {"GO": str(theirs), "WEIGHTSYNC_LOG": "off"} | (
-            {"SPARSE": "1"} if sparse else {}
-        )
+        settings = {"GO": str(theirs), "WEIGHTSYNC_LOG": "off", "UCX_NET_DEVICES": "lo"}
+        settings |= {"UCX_LOG_FILE": "stderr"}
+        settings |= {name: "1" for name, on in (("SPARSE", sparse), ("FAN_OUT", fans_out)) if on}
         self._process = subprocess.Popen(
             [*within, PROGRAM, *map(str, words)],
             stdin=subprocess.PIPE,

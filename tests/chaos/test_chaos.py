@@ -10,10 +10,17 @@ import pytest
 
 from world import FAULTS, PHASES, World, can_happen
 
-COUNT = int(os.environ.get("CHAOS_FAULTS", "48"))
+COUNT = int(os.environ.get("CHAOS_FAULTS", "69"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 WORLDS = list(itertools.product(("shm", "tcp"), ("flip", "copy", "in_place"), ("all", "1")))
 WORLDS += [("delta", "flip", "all"), ("delta", "copy", "1"), ("delta", "in_place", "all")]
+WORLDS += [("rdma", "flip", "all"), ("rdma", "in_place", "1"), ("rdma", "copy", "1", "first")]
+WORLDS += [
+    ("tcp", "flip", "1", "first"),
+    ("tcp", "copy", "all", "last"),
+    ("delta", "copy", "1", "first"),
+]
+WORLDS += [("delta", "flip", "1", "last"), ("rdma", "flip", "1", "last")]
 
 
 def live_through(number):

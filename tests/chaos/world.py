@@ -9,11 +9,7 @@ import time
 from peers import Peer
 from wire import Wire
 
-TIMEOUT = 1.0  # the trainer's
 SLACK = 3.0  # for a busy machine
-# To list slots, to shake hands with two engines, to stage and to commit.
-CALL_DEADLINE = 5 * TIMEOUT + SLACK
-PIN_DEADLINE = TIMEOUT + 5 + SLACK  # in place, for a commit that never comes
 VERSION_BYTES = 3 * 2 * (128 << 10)
 DELTA_BYTES = 6000  # at least
 
@@ -29,8 +25,16 @@ def can_happen(phase, fault, transport):
 
 
 class World:
-    def __init__(self, number, transport, swap, require, seed):
-        """The transport "delta" is tcp, with weights of which few change."""
+    def __init__(self, number, transport, swap, require, place=None, *, seed):
+        """The transport "delta" is tcp, with weights of which few change.
+
+        With a `place`, the engines form a chain, in which the victim is "first" or "last".
+        """
+        self._place, self._other = place, 0 if place == "last" else 3
+        self._timeout = 3.0 if transport == "rdma" else 1.0  # NIXL takes a second to start
+        # To list slots, to shake hands with two engines, to link them, to stage and to commit.
+        self._call_deadline = (6 if place else 5) * self._timeout + SLACK
+        self._pin_deadline = self._timeout + 5 + SLACK  # in place, for a commit that never comes
         self._is_sparse = transport == "delta"
         transport = "tcp" if self._is_sparse else transport
         self._number, self._transport, self._swap, self._require = number, transport, swap, require
@@ -42,7 +46,7 @@ class World:
         self._lock = threading.Lock()
         self._wire = Wire(self._host(1), self._host(2), self._tap)
         self._trainer = self._victim = None
-        self._bystander = self._engine(3)
+        self._bystander = self._engine(self._other)
         self._usual = {}
 
     def __enter__(self):
@@ -65,7 +69,7 @@ class World:
         address = f"{self._host(host)}:{wire.port}"
         engine = Peer("engine", self._swap, address, wire.data_port, sparse=self._is_sparse)
         engine.on_hold = lambda: self._tap(("held", ""), b"")
-        assert engine.answer(CALL_DEADLINE) == "ready"
+        assert engine.answer(self._call_deadline) == "ready"
         return engine
 
     def _restart_victim(self):
@@ -74,9 +78,15 @@ class World:
         self._victim = self._engine(2)
 
     def _start_trainer(self):
-        urls = [f"{self._host(host)}:{self._wire.port}" for host in (1, 3)]
+        urls = [f"{self._host(host)}:{self._wire.port}" for host in (1, self._other)]
         self._trainer = Peer(
-            "trainer", self._transport, self._require, TIMEOUT, *urls, sparse=self._is_sparse
+            "trainer",
+            self._transport,
+            self._require,
+            self._timeout,
+            *urls,
+            sparse=self._is_sparse,
+            fans_out=bool(self._place),
         )
         self._trainer.on_hold = lambda: self._tap(("held", ""), b"")
 
@@ -86,10 +96,10 @@ class World:
 
     def _publish(self):
         self._begin_publish()
-        return self._trainer.answer(CALL_DEADLINE)
+        return self._trainer.answer(self._call_deadline)
 
     def _served(self):
-        return [each.ask("check", PIN_DEADLINE) for each in (self._victim, self._bystander)]
+        return [each.ask("check", self._pin_deadline) for each in (self._victim, self._bystander)]
 
     def _heal(self):
         """One more version may fail because of the fault. The version after it must succeed."""
@@ -99,9 +109,9 @@ class World:
             if self._trainer:
                 self._trainer.close()
             self._start_trainer()
-            assert (outcome := self._trainer.answer(CALL_DEADLINE)) == "ready", outcome
+            assert (outcome := self._trainer.answer(self._call_deadline)) == "ready", outcome
         # One that has been silent is not waited for, until it has been heard from.
-        deadline = time.monotonic() + CALL_DEADLINE + 10 * TIMEOUT
+        deadline = time.monotonic() + self._call_deadline + 10 * self._timeout
         failures = 0
         while (outcome := self._publish()) != "ok":
             failures += outcome.startswith("failed")
@@ -126,11 +136,14 @@ class World:
             found = self._least_holdings(peer, self._usual.get(name))
             # Tasks that overlap only after a fault add a few kept threads, but only once.
             most_kept = {"kept threads": found["kept threads"] + 3}
+            # So does UCX with connections, for an engine that first reads from the trainer then.
+            if self._place and self._transport == "rdma":
+                most_kept["descriptors"] = found["descriptors"] + 6
             usual = self._usual.setdefault(name, found | most_kept)
             assert all(found[kind] <= usual[kind] for kind in usual), (name, found, usual)
 
     def _corrupt(self, event, data):
-        if event == ("ask", "stage") and self._phase == "transfer":
+        if (event, self._phase, self._transport) == (("ask", "stage"), "transfer", "shm"):
             first = (0x3000 + self._step % 0x1000).to_bytes(2, "little")
             for path in self._trainer.shared_files():
                 with path.open("r+b", buffering=0) as file:
@@ -169,6 +182,9 @@ class World:
             size = DELTA_BYTES if self._is_sparse else VERSION_BYTES
             at = self._wire.passed + self._chance.randrange(size)
             return lambda event: event[0] == "data" and event[1] > at
+        if phase == "transfer" and self._transport == "rdma":  # the frames, as reads pass no wire
+            at = self._wire.passed + self._chance.randrange(1000)
+            return lambda event: event[0] == "data" and event[1] > at
         calls = ("slots", "open", "attach")
         handshake = [(way, call) for way in ("ask", "answer") for call in calls]
         events = {
@@ -202,7 +218,7 @@ class World:
         if (self._fault, phase, self._transport) == ("corrupt", "transfer", "shm"):
             self._bystander.freeze()  # or it may have verified the pages before they are struck
         if phase == "swap":
-            self._victim.ask("hold", CALL_DEADLINE)
+            self._victim.ask("hold", self._call_deadline)
         self._begin_publish("hold" if phase == "capture" else "publish")
         return True
 
@@ -214,9 +230,9 @@ class World:
                 assert (outcome := self._publish()) == "ok", outcome
             old.thaw()
             if owes_an_answer:
-                old.answer(CALL_DEADLINE)
+                old.answer(self._call_deadline)
             for step in (4001, 4002):
-                outcome = old.ask(f"publish {step}", CALL_DEADLINE)
+                outcome = old.ask(f"publish {step}", self._call_deadline)
                 assert outcome.startswith("failed"), outcome
             assert "a newer trainer" in outcome, outcome
             assert self._served() == [str(self._step)] * 2
@@ -231,7 +247,7 @@ class World:
         self._phase, self._fault, self._frozen = phase, fault, None
         self._struck.clear()
         owes_an_answer = self._provoke(phase)
-        assert self._struck.wait(CALL_DEADLINE), "the phase was not reached"
+        assert self._struck.wait(self._call_deadline), "the phase was not reached"
         self.hits[phase] += 1
 
         is_long = self._chance.random() < 0.6
@@ -247,16 +263,16 @@ class World:
             self._take_over_from_the_frozen(owes_an_answer)
             owes_an_answer = False
         elif self._frozen and (fault == "freeze trainer" or not is_long):
-            time.sleep(TIMEOUT * (1.2 if is_long else 0.1))
+            time.sleep(self._timeout * (1.2 if is_long else 0.1))
             self._frozen.thaw()
         if owes_an_answer:
-            self._judge(self._trainer.answer(CALL_DEADLINE))
+            self._judge(self._trainer.answer(self._call_deadline))
         if fault == "freeze engine":
             self._victim.thaw()
 
         for engine in (self._victim, self._bystander):
             if not engine.is_killed:
-                served = engine.ask("check", PIN_DEADLINE)
+                served = engine.ask("check", self._pin_deadline)
                 assert served != "broken" or self._swap == "in_place"
         self._heal()
         self._require_no_leak()
@@ -267,6 +283,6 @@ class World:
         elif "trainer" not in self._fault and self._require == "1":
             assert not outcome.startswith("failed"), outcome
         if outcome.startswith(("ok", "partly")) and "trainer" not in self._fault:
-            assert self._bystander.ask("check", PIN_DEADLINE) == str(self._step)
+            assert self._bystander.ask("check", self._pin_deadline) == str(self._step)
         if outcome.startswith("failed") and self._phase == "handshake":
             self._trainer.kill()  # it has no publisher

@@ -1,4 +1,5 @@
 import functools
+import os
 
 import peft
 import pytest
@@ -7,6 +8,9 @@ import transformers
 
 from reference import weights_of
 from servers import MODEL, PROMPT, serving, small_llama
+
+# NIXL then works without an RDMA card, and listens on loopback alone.
+os.environ["UCX_NET_DEVICES"] = "lo"
 
 
 class Versions:

@@ -58,6 +58,28 @@ def assert_catches_up_after_a_restart(start, versions, token=None):
         versions.assert_computes(second, model)
 
 
+def assert_replicas_pass_versions_on(first, second, versions, caplog, token=None):
+    """The second joins late, and then the two take a full version and a delta as a chain."""
+    caplog.set_level("INFO", "weightsync")
+    for transport in ("tcp", "rdma"):
+        caplog.clear()
+        model, urls = versions.trainer("full", "a"), [first.url]
+        options = {"transport": transport, "fan_out": True, "delta": True, "token": token}
+        with weightsync.Publisher(model, engines=urls.copy, **options) as publisher:
+            whole = publisher.publish(1).wait().bytes_sent
+            urls.append(second.url)
+            outside.until(lambda: f"caught up with step 1, from {first.url}" in caplog.text)
+            versions.assert_computes(second, model)
+            versions.become(model, "b")
+            for step, most in ((2, whole), (3, whole / 100)):
+                report = publisher.publish(step).wait()
+                assert report.bytes_sent <= most
+                assert {engine.transport for engine in report.engines} == {transport}
+                assert sum(engine.source is not None for engine in report.engines) == 1
+                for engine in (first, second):
+                    versions.assert_computes(engine, model)
+
+
 def metrics_on(port):
     with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as answer:
         lines = answer.read().decode().splitlines()

@@ -15,6 +15,10 @@ GUARDS = {
     ("rollback", "HOLDING"): "serves[0]==serves[1]",
     ("rollback", "MEMORY_OF_ROLLBACKS"): "has_returned",
     ("rollback", "ACKNOWLEDGEMENT"): "has_returned",
+    ("fan_out", "FALLING_BACK"): "state[r]",
+    ("fan_out", "STARTING_AGAIN"): "state[r]",
+    ("fan_out", "NEW_STAGING"): "count==",
+    ("fan_out", "VERIFYING"): "holds_wrong",
 }
 
 
@@ -29,7 +33,7 @@ def search(folder, model, *flags):
     return run("./pan", "-m100000", "-w26")
 
 
-@pytest.mark.parametrize("model", ["commit", "rollback"])
+@pytest.mark.parametrize("model", ["commit", "rollback", "fan_out"])
 def test_no_state_breaks_a_promise(tmp_path, model):
     report = search(tmp_path, model)
     print(model, re.search(r"\d\S* states, stored", report)[0])
@@ -38,7 +42,9 @@ def test_no_state_breaks_a_promise(tmp_path, model):
     assert re.findall(r"\((\d+) of \d+ states\)", report), report
     # A swap that no run reaches would pass every check.
     unreached = report.partition("unreached in")[2]
-    assert not re.search(r"committed = |has_returned = |serves\[e\] = ", unreached), unreached
+    assert not re.search(r"committed = |has_returned = |serves\[e\] = |state\[r\] = ", unreached), (
+        unreached
+    )
 
 
 @pytest.mark.parametrize(("model", "guard"), GUARDS)

@@ -83,7 +83,7 @@ const NixlApi& api() {
   return kApi;
 }
 
-// The C API has no messages. NIXL and UCX print the cause on standard error.
+// The C API has no messages. NIXL and UCX print the cause themselves.
 int checked(int status, std::string_view operation) {
   if (status >= 0) return status;
   throw Error(cat("NIXL on ", host_name(), " cannot ", operation, ". Its log there has the cause"));

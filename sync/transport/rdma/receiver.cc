@@ -191,16 +191,19 @@ class RdmaReceiver final : public FramedReceiver {
   // Reads each sender's probe, so that a network that does not work is found before any version.
   void join(Deadline deadline) override {
     deadline = std::min(deadline, after(kProbeSeconds));
-    ReadState state;
+    ReadState& state = this->state();
     const nixl::Address to = state.buffers_for(0, device_).address(0);
     const ReadRange whole{.size = kRdmaProbeBytes};
+    std::vector<std::string> peers;
     std::list<nixl::Read> reads;
     for (const RdmaSource& probe : std::exchange(probes_, {})) {
-      const std::string peer = state.agent.add_peer(probe.metadata);
-      reads.emplace_back(state.agent, peer, probe.address, to, std::span(&whole, 1)).post();
+      peers.push_back(state.agent.add_peer(probe.metadata));
+      reads.emplace_back(state.agent, peers.back(), probe.address, to, std::span(&whole, 1)).post();
     }
     for (auto socket = sockets().begin(); nixl::Read& read : reads)
       await_read(read, *socket++, deadline);
+    reads.clear();
+    for (const std::string& peer : peers) state.agent.remove_peer(peer);
   }
 
   void release() override { state_.reset(); }
@@ -214,16 +217,19 @@ class RdmaReceiver final : public FramedReceiver {
   }
 
   std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
-    const std::lock_guard lock(mutex_);
-    if (!state_) {
-      state_.emplace();
-      for (const Socket& socket : sockets()) state_->snapshots[&socket];
-    }
-    return std::make_unique<RdmaChunkReader>(*state_, incoming,
+    return std::make_unique<RdmaChunkReader>(state(), incoming,
                                              incoming.sink.copies_on_gpu() ? device_ : Device());
   }
 
  private:
+  ReadState& state() {
+    const std::lock_guard lock(mutex_);
+    if (state_) return *state_;
+    state_.emplace();
+    for (const Socket& socket : sockets()) state_->snapshots[&socket];
+    return *state_;
+  }
+
   const Device device_;
   const RdmaMember own_;
   std::vector<RdmaSource> probes_;

@@ -30,7 +30,9 @@ def publishing(model, sglang, **options):
     return weightsync.Publisher(model, engines=sglang.url, token=ADMIN_KEY, **options)
 
 
-@pytest.mark.parametrize(("kind", "transport"), [("full", "shm"), ("lora", "tcp")])
+@pytest.mark.parametrize(
+    ("kind", "transport"), [("full", "shm"), ("lora", "tcp"), ("full", "rdma")]
+)
 def test_after_each_sync_it_says_what_a_cold_start_says_under_its_own_name(
     kind, transport, sglang, versions
 ):
@@ -120,6 +122,11 @@ def test_a_trainer_that_dies_in_the_drain_leaves_it_serving_one_whole_version(sg
         assert long.result() == ("length", ["4"])
         _, (served,) = sglang.generate(2)
     versions.assert_computes(sglang, versions.trainer("full", {"4": "a", "5": "b"}[served]))
+
+
+def test_replicas_pass_versions_on(sglang, versions, caplog):
+    with serving_sglang(versions.start, plugin=True) as second:
+        fleet_cases.assert_replicas_pass_versions_on(sglang, second, versions, caplog, ADMIN_KEY)
 
 
 def test_it_catches_up_after_a_restart_from_random_weights(versions):

@@ -87,7 +87,9 @@ def test_unchanged_weights_change_no_logit(vllm, versions):
     assert vllm.says() == vllm.said_at_start
 
 
-@pytest.mark.parametrize(("kind", "transport"), [("full", "shm"), ("lora", "tcp")])
+@pytest.mark.parametrize(
+    ("kind", "transport"), [("full", "shm"), ("lora", "tcp"), ("full", "rdma")]
+)
 def test_after_each_sync_it_says_what_a_cold_start_says(kind, transport, vllm, versions):
     model = versions.trainer(kind)
     assert versions.cold(kind, "a") != versions.cold(kind, "b")
@@ -226,6 +228,11 @@ def test_a_trainer_that_dies_during_the_swap_leaves_it_serving_one_whole_version
 
 def test_it_outlives_a_trainer_that_dies_in_the_transfer(vllm, versions):
     fleet_cases.assert_outlives_a_trainer_that_dies_in_the_transfer(vllm, versions)
+
+
+def test_replicas_pass_versions_on(vllm, versions, caplog):
+    with serving(versions.start, *PLUGIN) as second:
+        fleet_cases.assert_replicas_pass_versions_on(vllm, second, versions, caplog)
 
 
 def test_it_catches_up_after_a_restart_and_its_metrics_show_the_version(versions):

@@ -30,6 +30,21 @@ def test_engines_share_one_copy_that_came_in_one_transfer(receive, publish_to, s
     assert len(shared_files(relay.pid)) == 2 + (transport == "shm")  # and the trainer's
 
 
+@pytest.mark.parametrize("transport", ["tcp", "rdma"])
+def test_relays_pass_a_version_on_and_so_do_their_engines(receive, publish_to, stack, transport):
+    engines, trainer = [model() for _ in range(4)], model()
+    urls = [receive(engine).url for engine in engines]
+    relays = [
+        stack.enter_context(relaying(*each, f"--transport={transport}", "--fan-out"))
+        for each in (urls[:2], urls[2:])
+    ]
+    publisher = publish_to(trainer, *relays, transport=transport, fan_out=True, delta=False)
+    for step in (1, 2, 3):
+        report = send(publisher, trainer, step).wait()
+        assert set(map(value_of, engines)) == {step}
+        assert report.bytes_sent == sum(each.nbytes for each in trainer.parameters())
+
+
 def test_none_commits_unless_all_behind_it_have_staged(receive, publish_to, stack):
     staying, leaving, direct, trainer = (
         receive(model()),

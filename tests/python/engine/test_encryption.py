@@ -73,6 +73,16 @@ def test_a_published_version_is_encrypted(receive, stack, tap, access, through):
     assert_hidden_if(access, tap)
 
 
+def test_a_version_that_a_replica_passes_on_is_encrypted(receive, tap, access):
+    engines, trainer, port = [model(), model()], model(WEIGHT), outside.free_port()
+    urls = [receive(engines[0], **access).url]
+    urls.append(tap.url_of(receive(engines[1], data_port=port, **access), port))
+    with weightsync.Publisher(trainer, engines=urls, transport="tcp", fan_out=True) as sender:
+        assert sender.publish(1).wait().engines[1].source == urls[0]
+    assert value_of(engines[1]) == WEIGHT
+    assert_hidden_if(access, tap)
+
+
 def test_every_worker_encrypts(receive, tap, access):
     name, port = secrets.token_hex(), outside.free_port(2)
     halves = [torch.zeros(200, 200) for _ in range(2)]
