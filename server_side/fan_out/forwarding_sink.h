@@ -13,16 +13,16 @@ namespace weightsync::server_side {
 /// passes on makes one shipment, which ends with this object.
 class ForwardingSink final : public ChunkSink {
  public:
-  /// `downstream` may be null. `deadline` is for the shipment to it.
-  ForwardingSink(Staging& staging, PeerSender* downstream, uint64_t sequence, Deadline deadline);
+  /// `downstream` may be null. `deadline` is for the shipment to it. `progress` is set if the
+  /// chunks come from a peer, and then notes each chunk.
+  ForwardingSink(Staging& staging, PeerSender* downstream, uint64_t sequence, Deadline deadline,
+                 LastProgress* progress = nullptr);
   ~ForwardingSink() override;
   ForwardingSink(const ForwardingSink&) = delete;
   ForwardingSink& operator=(const ForwardingSink&) = delete;
 
   /// Returns whether as many bytes have come as a version has.
   bool is_whole() const { return bytes_ == staging_.expected_bytes(); }
-  /// When the last chunk came.
-  std::shared_ptr<const LastProgress> progress() const { return progress_; }
 
   bool adopt(const Chunk& /*chunk*/, const std::shared_ptr<MappedSnapshot>& /*mapped*/) override {
     return false;
@@ -30,7 +30,10 @@ class ForwardingSink final : public ChunkSink {
   std::byte* reserve(const Chunk& chunk) override;
   void mark_written(const Chunk& chunk) override;
   void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) override;
-  bool work_ahead() override { return staging_.work_ahead(); }
+  /// A version from a peer may have to start again, on the same base.
+  bool work_ahead() override {
+    return (progress_ == nullptr || !staging_.overwrites_base()) && staging_.work_ahead();
+  }
   bool copies_on_gpu() const override { return staging_.copies_on_gpu(); }
   gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
                         const gpu::Event* ready) override;
@@ -42,7 +45,7 @@ class ForwardingSink final : public ChunkSink {
 
   Staging& staging_;
   std::shared_ptr<ChunkQueue> queue_;  // null if there is no downstream peer
-  const std::shared_ptr<LastProgress> progress_ = std::make_shared<LastProgress>();
+  LastProgress* progress_;
   std::atomic<int64_t> bytes_ = 0;
   std::mutex mutex_;
   /// If the staging has no buffer: where each chunk that is reserved lies, by slot and offset.

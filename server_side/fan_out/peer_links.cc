@@ -5,19 +5,18 @@
 
 // A link that is replaced is destroyed after the lock is released, because that waits for threads.
 namespace weightsync::server_side {
-namespace {
 
 // Receives shipments until one is whole. One that is not means that the peer has started again.
-std::unique_ptr<Staging> receive_from_peer(TransportReceiver& upstream, PeerSender* downstream,
-                                           const UpdateRequest& update,
-                                           const PeerLinks::Begin& begin, Deadline deadline) {
+std::unique_ptr<Staging> PeerLinks::receive_from_peer(TransportReceiver& upstream,
+                                                      PeerSender* downstream,
+                                                      const UpdateRequest& update,
+                                                      const Begin& begin, Deadline deadline) const {
   const uint64_t sequence = update.version.sequence;
   while (Clock::now() < deadline) {
     std::unique_ptr<Staging> staging = begin();
-    ForwardingSink sink(*staging, downstream, sequence, deadline);
+    ForwardingSink sink(*staging, downstream, sequence, deadline, progress_.get());
     try {
-      upstream.receive(sequence, sink,
-                       after(update.route.stall_timeout).renewed_by(sink.progress()));
+      upstream.receive(sequence, sink, after(update.route.stall_timeout).renewed_by(progress_));
     } catch (const Error&) {
       // The downstream peer has got a whole version too, and would not take another shipment.
       if (!sink.is_whole()) throw;
@@ -27,8 +26,6 @@ std::unique_ptr<Staging> receive_from_peer(TransportReceiver& upstream, PeerSend
   }
   throw Error("timed out");
 }
-
-}  // namespace
 
 std::string PeerLinks::listen(const Transport& transport, const Endpoint& own) {
   std::shared_ptr<TransportReceiver> receiver = transport.listen(own);

@@ -30,15 +30,23 @@ class PeerLinks {
   std::unique_ptr<Staging> receive(TransportReceiver& senders, const UpdateRequest& update,
                                    size_t rounds, const Begin& begin, Deadline deadline);
 
+  /// Restarts the stall timeout, because another worker of this engine has made progress. The
+  /// sender may serve only a few workers of the chain's first engine at a time.
+  void note_progress(Clock::time_point time) { progress_->note(time); }
+
   /// These three are as in TransportReceiver.
   bool has_received();
   void release();
   void abort();
 
  private:
+  std::unique_ptr<Staging> receive_from_peer(TransportReceiver& upstream, PeerSender* downstream,
+                                             const UpdateRequest& update, const Begin& begin,
+                                             Deadline deadline) const;
   std::shared_ptr<TransportReceiver> upstream() const;
   std::shared_ptr<PeerSender> downstream() const;
 
+  const std::shared_ptr<LastProgress> progress_ = std::make_shared<LastProgress>();
   mutable std::mutex mutex_;
   std::shared_ptr<TransportReceiver> listening_;
   std::shared_ptr<TransportReceiver> upstream_;

@@ -22,16 +22,20 @@ PeerSender::~PeerSender() {
 }
 
 void PeerSender::run(const Shipment& shipment, Deadline deadline) {
-  const auto failures = in_parallel(senders_.size(), [&](size_t i) {
+  in_parallel(senders_.size(), [&](size_t i) {
     try {
       senders_[i]->start(shipment, deadline);
+    } catch (const Error&) {
+      abort();  // `finish` then fails too, and lets go of the buffer
+    }
+    try {
       senders_[i]->finish(deadline);
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
       abort();
-      throw;
+      if (dynamic_cast<const DeviceFailure*>(&error) != nullptr)
+        log::warning("a version was not passed on: ", error.what());
     }
   });
-  if (failures[0]) log::debug("a version was not passed on: ", error_of(failures[0]).what());
 }
 
 // A future keeps its function, so the function gives up what it has captured.

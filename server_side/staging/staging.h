@@ -57,6 +57,10 @@ class Staging : public ChunkSink {
   WeightBuffer* buffer() const { return to_.buffer.get(); }
   /// How many bytes the chunks of a whole version add up to.
   int64_t expected_bytes() const { return received_.expected_bytes(); }
+  /// Whether deltas are applied to the base itself, which is then also the destination.
+  bool overwrites_base() const {
+    return !to_.base.empty() && !to_.views.empty() && to_.base[0].data == to_.views[0].data;
+  }
   /// Whether any destination may have been written.
   bool has_written() const { return has_written_; }
 

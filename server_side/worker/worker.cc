@@ -272,7 +272,9 @@ double Worker::resume(const UpdateStep& step, Deadline deadline) {
 
 WorkerProgress Worker::renew(const RenewRequest& request, Deadline deadline) {
   const std::shared_ptr<Session> session = sessions_.find(request.session);
-  session->progress->note(Clock::now() - Clock::duration_of(request.idle_seconds));
+  const Clock::time_point last = Clock::now() - Clock::duration_of(request.idle_seconds);
+  session->progress->note(last);
+  if (!options_.is_alone) session->peers->note_progress(last);
   gate_->note_renewal();
   // A worker with no open pin waits for no request, but for pins that only other workers have
   // taken.

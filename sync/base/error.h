@@ -11,6 +11,13 @@
 
 namespace weightsync {
 
+/// A device of this process has failed. Its peers see only a closed connection, so this error must
+/// reach the user in place of theirs.
+class DeviceFailure : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Concatenates any values that an ostream can print.
 template <typename... Parts>
 std::string cat(const Parts&... parts) {

@@ -32,7 +32,7 @@ void attach(Group& group, const EngineHandle& engine, SenderSession& connection,
     try {
       join(joining);
       joining.get();
-    } catch (const gpu::Failure&) {
+    } catch (const DeviceFailure&) {
       throw;  // the engine only saw this rank disconnect, and does not know why
     } catch (const Error&) {
       if (!refusal) throw;

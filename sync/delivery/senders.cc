@@ -7,13 +7,13 @@ namespace {
 
 constexpr size_t kMostSendingThreads = 8;
 
-// Throws the first failure. A fault of our own GPU takes priority, as no engine can report it.
+// Throws the first failure. A fault of our own devices takes priority, as no engine can report it.
 void throw_first(const std::vector<std::exception_ptr>& failures) {
   std::exception_ptr first;
   for (const std::exception_ptr& failure : failures) {
     try {
       if (failure) std::rethrow_exception(failure);
-    } catch (const gpu::Failure&) {
+    } catch (const DeviceFailure&) {
       throw;
     } catch (const std::exception&) {
       if (!first) first = failure;

@@ -129,8 +129,8 @@ void UpdateTransaction::stream() {
       send_plans[i].emplace_back(links[i]->planned, worker, links[i]->localities[worker]);
   }
   // A failed send closes its link, and the engine's answer to `stage` gives the reason. Only faults
-  // of our own GPU are collected here, because the engine cannot know of them.
-  Failures gpu_faults(links.size());
+  // of our own devices are collected here, because the engine cannot know of them.
+  Failures device_faults(links.size());
   const auto send = [&](size_t first, const OutputRanges& outputs,
                         const std::shared_ptr<const Snapshot>& bucket) {
     // All engines receive each bucket together, so a stalled engine must leave the others time for
@@ -147,8 +147,9 @@ void UpdateTransaction::stream() {
     on_each_link([&](EngineLink& link, size_t i) {
       try {
         link.senders.finish(by);
-      } catch (const gpu::Failure&) {
-        gpu_faults[i] = std::current_exception();
+      } catch (const DeviceFailure&) {
+        link.has_card_failed |= link.transport.has_card != nullptr;
+        device_faults[i] = std::current_exception();
       }
     });
   };
@@ -158,7 +159,7 @@ void UpdateTransaction::stream() {
     for (EngineLink* link : links) link->senders.abort();
     throw;
   }
-  for (const std::exception_ptr& fault : gpu_faults) {
+  for (const std::exception_ptr& fault : device_faults) {
     if (fault) std::rethrow_exception(fault);
   }
 }
@@ -208,10 +209,11 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link, const PeerRout
   }
   if (!held.snapshot) delivery_.streamed.wait();
   // The engine's answer says whether everything arrived, and why not. So a send error is thrown
-  // only if it is a fault of our own GPU, which the engine cannot know of.
+  // only if it is a fault of our own devices, which the engine cannot know of.
   try {
     sending.get();
-  } catch (const gpu::Failure&) {
+  } catch (const DeviceFailure&) {
+    link.has_card_failed |= link.transport.has_card != nullptr;
     throw;
   } catch (const std::exception&) {
     link.senders.abort();

@@ -13,9 +13,9 @@
 namespace weightsync::gpu {
 
 /// CUDA or NCCL has failed.
-class Failure : public Error {
+class Failure : public DeviceFailure {
  public:
-  using Error::Error;
+  using DeviceFailure::DeviceFailure;
 };
 
 /// A CUDA stream, a CUDA event or an NCCL communicator.

@@ -42,13 +42,12 @@ void FramedSender::send(Shipment& shipment, int64_t credit, Deadline deadline) {
     frames.add(make_frame(Frame::kWaiting, shipment.sequence));
     frames.flush();
   };
-  bool is_announced = false;
+  // The workers of a chain announce their buffers before any chunk has come, and so all at once.
+  if (shipment.more ? shipment.snapshot != nullptr : !shipment.chunks.empty())
+    announce(shipment, frames);
   do {
     send_deltas(shipment, frames);
-    if (!shipment.chunks.empty()) {
-      if (!std::exchange(is_announced, true)) announce(shipment, frames);
-      send_chunks(shipment, credit, frames, deadline);
-    }
+    if (!shipment.chunks.empty()) send_chunks(shipment, credit, frames, deadline);
     shipment.deltas.clear();
     shipment.chunks.clear();
   } while (shipment.more && shipment.more(shipment, before_waiting));

@@ -38,7 +38,7 @@ class FramedSender : public Sender {
  protected:
   /// Runs after kBegin. By default, it sends the descriptor of a snapshot that the engine maps.
   virtual void send_descriptor(const Shipment& shipment, Deadline deadline);
-  /// Runs before a shipment's first raw chunk.
+  /// Runs before the frames of a shipment that may have raw chunks.
   virtual void announce(const Shipment& /*shipment*/, FrameWriter& /*frames*/) {}
   /// Runs at the end of `finish`, while the shipment still holds its lease.
   virtual void end_shipment(const Shipment& /*shipment*/, bool /*has_failed*/) {}

@@ -100,5 +100,16 @@ TEST_P(FanOutOver, AVersionOfManyChunksPassesAlongAndALateJoinerCatchesUp) {
   trainer.publisher.reset();
 }
 
+TEST(FanOutOnGpus, IfItIsAskedForItRulesNcclOutBetweenHosts) {
+  TestTrainer trainer;
+  const TestEngine first(trainer.manifest, gpus::device(1));
+  const TestEngine second(trainer.manifest, gpus::device(2));
+  trainer.connect({.urls = {first.url(), second.url()}, .fan_out = true, .locality = 1});
+  const Report report = trainer.deliver(1);
+  EXPECT_EQ(report.engines.at(0).bytes_sent + report.engines.at(1).bytes_sent,
+            total_bytes(trainer.manifest));
+  trainer.publisher.reset();
+}
+
 }  // namespace
 }  // namespace weightsync::trainer_side

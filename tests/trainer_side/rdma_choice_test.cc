@@ -1,4 +1,5 @@
 // When "auto" takes rdma. The card is a stand-in, and NIXL is real.
+#include "tests/support/failure.h"
 #include "tests/support/stand_in/stand_in.h"
 #include "tests/trainer_side/ranks.h"
 #include "tests/trainer_side/sliced_engine.h"
@@ -8,7 +9,10 @@ namespace {
 
 class RdmaChoice : public testing::Test {
  protected:
-  void TearDown() override { stand_in::pretend_rdma_card(false); }
+  void TearDown() override {
+    stand_in::pretend_rdma_card(false);
+    stand_in::limit_rdma_registration(SIZE_MAX);
+  }
 
   // Sends a version from two ranks on these hosts to an engine on host 0.
   static EngineReport report_from(std::array<Locality, 2> hosts, bool on_gpu) {
@@ -41,6 +45,26 @@ TEST_F(RdmaChoice, WithACardItCarriesWhatCrossesHosts) {
     EXPECT_EQ(report_from({0, 1}, on_gpu).transport, near + "+rdma");
     EXPECT_EQ(report_from({0, 0}, on_gpu).transport, near);
   }
+}
+
+TEST_F(RdmaChoice, ALimitOnLockedMemoryIsFoundWhenConnecting) {
+  stand_in::pretend_rdma_card(true);
+  stand_in::limit_rdma_registration(64 << 20);
+  const EngineReport report = report_from({1, 1}, false);
+  EXPECT_NE(report.transport, "rdma");
+  EXPECT_NE(report.notes.at(0).find("ulimit -l"), std::string::npos);
+}
+
+TEST_F(RdmaChoice, ASnapshotThatCannotBeRegisteredIsNamedAndTheNextVersionGoesAnotherWay) {
+  stand_in::pretend_rdma_card(true);
+  stand_in::limit_rdma_registration(16 << 20);
+  TestTrainer trainer(5'000'000);
+  const TestEngine engine(trainer.manifest, Device());
+  trainer.connect({.urls = {engine.url()}, .locality = 1});
+  EXPECT_TRUE(fails_with("GPUDirect", [&] { trainer.deliver(1); }));
+  EXPECT_EQ(trainer.deliver(2).engines.at(0).transport, "tcp");
+  EXPECT_TRUE(trainer.is_served_by(engine, 2));
+  trainer.publisher.reset();
 }
 
 TEST_F(RdmaChoice, WithNoCardItIsNeitherTakenNorMentioned) {

@@ -22,7 +22,7 @@ struct RdmaSource {
   bool operator==(const RdmaSource&) const = default;
 };
 
-/// The size of the memory that a worker reads from each sender when they connect.
+/// How many bytes a worker reads from each sender when they connect.
 constexpr int64_t kRdmaProbeBytes = 4096;
 
 /// What `Transport::plan` needs to know of a rank or a worker.

@@ -9,13 +9,17 @@ namespace weightsync {
 namespace {
 
 constexpr int64_t kLargestRdmaChunk = 512 << 10;
+// More than the usual limits on locked memory allow, so that those are found before any version.
+constexpr int64_t kHostProbeBytes = 96 << 20;
 
 // Lets workers read one piece of memory for as long as this object lives.
 class ExposedMemory {
  public:
-  explicit ExposedMemory(const std::shared_ptr<Memory>& memory) {
+  explicit ExposedMemory(const std::shared_ptr<Memory>& memory) try {
     agent_.register_memory(memory);
     source_ = {nixl::Address::of(*memory), agent_.metadata()};
+  } catch (const Error& error) {
+    throw DeviceFailure(error.what());
   }
 
   void announce(uint64_t sequence, FrameWriter& frames) const {
@@ -38,7 +42,7 @@ std::shared_ptr<const ExposedMemory> probe_on(Device device) {
   if (auto probe = known.lock()) return probe;
   auto probe = std::make_shared<const ExposedMemory>(
       device.is_gpu() ? gpu::allocate(device.index, kRdmaProbeBytes)
-                      : Mapping::anonymous(kRdmaProbeBytes));
+                      : Mapping::anonymous(kHostProbeBytes));
   known = probe;
   return probe;
 }
@@ -64,10 +68,11 @@ class RdmaSender final : public FramedSender {
   }
 
   // After a failure, the worker may still be reading. So the snapshot's agent is destroyed as soon
-  // as the other senders are done with it, which is before their leases end.
+  // as the other senders are done with it, which is before their leases end. A staging buffer
+  // stays registered, because the time that registering takes may be why the peer has given up.
   void end_shipment(const Shipment& shipment, bool has_failed) override {
     const std::shared_ptr<ExposedMemory> exposed = std::move(exposed_);
-    if (!exposed || !has_failed) return;
+    if (!exposed || !has_failed || shipment.more) return;
     Snapshot::Registration& registration = *shipment.snapshot->registration;
     const std::lock_guard lock(registration.mutex);
     if (registration.state == exposed) registration.state.reset();

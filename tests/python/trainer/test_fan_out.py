@@ -24,7 +24,7 @@ def weights(seed):
 class Replica:
     """A receiver behind a proxy. Chains follow the hosts' names, and so the replicas' numbers."""
 
-    def __init__(self, stack, number, **options):
+    def __init__(self, stack, number, loads=None, **options):
         self.tap = lambda event, data: data
         self.model = weights(100 + number)
         outer, inner = f"127.78.0.{number + 1}", f"127.78.1.{number + 1}"
@@ -32,7 +32,7 @@ class Replica:
         stack.callback(self.unplug)
         self.url = f"http://{outer}:{self.wire.port}"
         options |= {"listen": f"{inner}:{self.wire.port}", "data_port": self.wire.data_port}
-        self.receiver = stack.enter_context(weightsync.Receiver(self.model, **options))
+        self.receiver = stack.enter_context(weightsync.Receiver(loads or self.model, **options))
 
     def unplug(self):
         with contextlib.suppress(OSError):
@@ -131,6 +131,27 @@ def test_only_the_replica_after_a_failed_one_turns_to_the_trainer(chain, stack, 
             f"the sender has served it, as {failing.url} failed to",
         )
     assert sources(publish(publisher, model, 3, replicas)) == [None, *urls[:2]]
+
+
+def test_a_delta_that_starts_again_is_applied_once_by_an_engine_with_a_loader(stack):
+    def load_weights(tensors):
+        loaded.update({name: tensor.clone() for name, tensor in tensors})
+
+    def cut(event, data):
+        if event[0] == "data" and event[1] > middle:
+            first.unplug()
+        return data
+
+    model, loaded, first = weights(0), {}, Replica(stack, 0, loads=lambda _: None)
+    urls = [first.url, Replica(stack, 1, loads=load_weights).url]
+    options = {"transport": "tcp", "fan_out": True, "delta": True, "require": 1}
+    with weightsync.Publisher(model, engines=urls, **options) as publisher:
+        publisher.publish(1).wait()
+        middle, first.tap = first.wire.passed + 40_000, cut
+        nudge(model)
+        (report,) = publisher.publish(2).wait().engines
+    assert_same(loaded, model)
+    assert 0 < report.bytes_sent < BYTES / 10
 
 
 def test_no_replica_commits_unless_all_have_staged(chain):

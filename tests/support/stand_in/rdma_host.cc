@@ -16,6 +16,7 @@ const int kIsSetUp =
     (nixl::set_package_folders({PACKAGE_FOLDER}), setenv("UCX_NET_DEVICES", "lo", 0));
 
 std::atomic<bool> pretends_card = false;
+std::atomic<size_t> largest_registration = SIZE_MAX;
 
 // Whether the list that this thread has created last is of GPU memory.
 thread_local bool is_gpu_list = false;
@@ -41,6 +42,7 @@ int create_ranges(int type, void** list) {
 
 int add_region(void* list, uintptr_t address, size_t size, uint64_t /*gpu*/, const void* metadata,
                size_t length) {
+  if (size > largest_registration) return -1;
   return call_nixl("nixl_capi_reg_dlist_add_desc", list, reachable(address), size, uint64_t{0},
                    metadata, length);
 }
@@ -53,6 +55,10 @@ int add_range(void* list, uintptr_t address, size_t size, uint64_t /*gpu*/) {
 
 void stand_in::pretend_rdma_card(bool pretends) {
   pretends_card = pretends;
+}
+
+void stand_in::limit_rdma_registration(size_t bytes) {
+  largest_registration = bytes;
 }
 
 RdmaDevices rdma_devices() {

@@ -21,6 +21,9 @@ int communicators(int device);
 /// Makes the RDMA devices that NIXL uses, or else loopback, count as a card.
 void pretend_rdma_card(bool pretends);
 
+/// Makes NIXL refuse to register memory that is larger than this.
+void limit_rdma_registration(size_t bytes);
+
 /// Only the stand-in's own files use the functions below.
 /// The pages of GPU memory are mapped this far above their addresses, in every process.
 constexpr int64_t kHostOffset = int64_t{1} << 39;
