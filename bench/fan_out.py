@@ -120,7 +120,10 @@ def compare_replicas(megabits: str, rounds: str, alone: str, *urls: str) -> None
 
 def compare_rdma(link: str, rounds: str, url: str, source: str) -> None:
     with weightsync.Publisher(weights(), engines=url, transport="rdma", delta=False) as publisher:
-        ways = [bare_read(source), functools.partial(time_publish, publisher, [])]
+        ways: list[Callable[[], float]] = [
+            bare_read(source),
+            functools.partial(time_publish, publisher, []),
+        ]
         bare, ours = medians(ways, int(rounds))
     row(link, ms(bare), ms(ours), f"{bare / ours:.0%}")
 

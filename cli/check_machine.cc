@@ -92,7 +92,7 @@ void check_gpu(const std::vector<Path>& folders, Machine& machine) {
 void check_rdma(Machine& machine) {
   try {
     const RdmaDevices devices = nixl::require();
-    nixl::Agent(false).register_memory(Mapping::anonymous(kReadBytes));
+    nixl::Agent(nixl::Agent::kReader).register_memory(Mapping::anonymous(kReadBytes));
     machine.rdma = devices.kind;
     const bool is_card = devices.kind == RdmaDevices::kCard;
     machine.findings.push_back(

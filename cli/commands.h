@@ -27,7 +27,7 @@ std::vector<Path> package_folders();
 
 /// Returns whether a command's argument is an engine's address, rather than a folder or the URL
 /// of a file system.
-bool is_url(const std::string& subject);
+bool is_engine_address(const std::string& subject);
 
 /// The settings of a model's config that may differ.
 using IgnoredSettings = std::vector<std::string>;
@@ -36,6 +36,7 @@ struct PushArguments {
   std::string source;
   std::vector<std::string> urls;
   std::string transport = "auto";
+  std::optional<bool> fan_out;
   bool force = false;
   IgnoredSettings ignored;
   std::optional<double> drain_timeout;

@@ -63,14 +63,15 @@ bool would_roll_back(const CheckpointMetadata& metadata, const Json& engine) {
 
 }  // namespace
 
-Follower::Follower(const std::string& folder, double timeout) : folder_(folder), timeout_(timeout) {
+CheckpointFollower::CheckpointFollower(const std::string& folder, double timeout)
+    : folder_(folder), timeout_(timeout) {
   if (std::filesystem::exists(folder_) && !std::filesystem::is_directory(folder_))
     throw Error(cat("--follow needs a run's folder of checkpoints, unlike ", folder));
   if (is_a_checkpoint(folder_))
     throw Error(cat("--follow needs a run's folder, and ", folder, " is one of its checkpoints"));
 }
 
-void Follower::list() {
+void CheckpointFollower::list() {
   if (!std::filesystem::exists(folder_)) throw Error("the folder does not exist");
   listed_ = list_checkpoints(folder_, listed_);
   const FolderEntry* newest = newest_of(listed_);
@@ -87,7 +88,7 @@ void Follower::list() {
   }
 }
 
-void Follower::start(const std::vector<Json>& engines) {
+void CheckpointFollower::start(const std::vector<Json>& engines) {
   engines_at_start_ = engines;
   try {
     list();
@@ -96,7 +97,7 @@ void Follower::start(const std::vector<Json>& engines) {
   }
 }
 
-void Follower::mark_handled(const FolderEntry& checkpoint) {
+void CheckpointFollower::mark_handled(const FolderEntry& checkpoint) {
   for (const FolderEntry& each : listed_) {
     if (each.metadata) {
       handled_.insert(each.metadata->version_id);
@@ -106,7 +107,7 @@ void Follower::mark_handled(const FolderEntry& checkpoint) {
   }
 }
 
-std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay) {
+std::string CheckpointFollower::serve(const FolderEntry& checkpoint, const Control& relay) {
   const std::string& id = checkpoint.metadata->version_id;
   const auto is_wanted = [&] {
     return !is_outdated(id, ask(relay, calls::kStatus, {}, after(timeout_)));
@@ -139,7 +140,7 @@ std::string Follower::serve(const FolderEntry& checkpoint, const Control& relay)
   return "";
 }
 
-std::string Follower::serve_newest(const Control& relay) {
+std::string CheckpointFollower::serve_newest(const Control& relay) {
   list();
   auto newest_metadata_time = std::filesystem::file_time_type::min();
   for (const FolderEntry& each : listed_) {
@@ -172,7 +173,7 @@ std::string Follower::serve_newest(const Control& relay) {
   return first_failure;
 }
 
-void Follower::poll(const Control& relay) {
+void CheckpointFollower::poll(const Control& relay) {
   if (Clock::now() < retry_at_) return;
   std::string failure;
   try {
@@ -189,14 +190,14 @@ void Follower::poll(const Control& relay) {
   report(awaited, failure);
 }
 
-void Follower::report(std::optional<int64_t> awaited, const std::string& error) {
+void CheckpointFollower::report(std::optional<int64_t> awaited, const std::string& error) {
   const std::lock_guard lock(mutex_);
   awaited_step_ = awaited;
   if (std::exchange(error_, error) != error && !error.empty())
     log::warning("cannot follow ", folder_.string(), ": ", error);
 }
 
-Json Follower::status() const {
+Json CheckpointFollower::status() const {
   const std::lock_guard lock(mutex_);
   return {{"folder", folder_.string()},
           {"behind", awaited_step_.has_value() || !error_.empty()},

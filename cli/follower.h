@@ -17,10 +17,10 @@ namespace weightsync::cli {
 ///
 /// One thread calls `start` and then `poll`. Any thread may call `status`, which reads only the
 /// members that `mutex_` guards.
-class Follower {
+class CheckpointFollower {
  public:
   /// Throws if `folder` can never become a run's folder. It need not exist yet.
-  Follower(const std::string& folder, double timeout);
+  CheckpointFollower(const std::string& folder, double timeout);
 
   /// `engines` holds the status of each of the relay's engines.
   void start(const std::vector<Json>& engines);

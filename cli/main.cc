@@ -83,6 +83,12 @@ CLI::App* add_checkpoints(CLI::App& app, CheckpointsArguments& arguments) {
   return command;
 }
 
+void add_fan_out(CLI::App& command, std::optional<bool>& fan_out) {
+  command.add_flag(
+      "--fan-out,!--no-fan-out", fan_out,
+      "Whether the engines pass a version on to each other. By default, where it pays");
+}
+
 CLI::App* add_relay(CLI::App& app, RelayArguments& arguments) {
   CLI::App* command =
       app.add_subcommand("relay", "Take each version once, and share it with this host's engines");
@@ -102,9 +108,7 @@ CLI::App* add_relay(CLI::App& app, RelayArguments& arguments) {
       ->capture_default_str();
   command->add_option("--transport", arguments.transport, "To the engines: auto, shm, tcp or rdma")
       ->capture_default_str();
-  command->add_flag(
-      "--fan-out,!--no-fan-out", arguments.fan_out,
-      "Whether the engines pass versions on to each other. By default, where it pays");
+  add_fan_out(*command, arguments.fan_out);
   command->add_option("--follow", receiver.follow,
                       "Serve the newest version of this store, or checkpoint of this run's folder");
   return command;
@@ -153,6 +157,7 @@ int run(int argc, char** argv) {
   push_command->add_option("URL", push_arguments.urls, "Engines")->required();
   push_command->add_option("--transport", push_arguments.transport, "auto, shm, tcp or rdma")
       ->capture_default_str();
+  add_fan_out(*push_command, push_arguments.fan_out);
   push_command->add_flag("--force", push_arguments.force,
                          "Push even while a live trainer holds the engine");
   CLI::Option* adapter = push_command->add_option(
@@ -235,7 +240,7 @@ int run(int argc, char** argv) {
   if (*adapter) run_in_python(argv);
   push_arguments.ignored = relay_arguments.ignored = ignored;
   const auto is_folder = [](const std::string& text) {
-    return !is_url(text) && !is_storage_url(text);
+    return !is_engine_address(text) && !is_storage_url(text);
   };
   if (*push_command && is_folder(push_arguments.source))
     push_arguments.source = resolve_latest(push_arguments.source);

@@ -11,13 +11,13 @@
 
 namespace weightsync::cli {
 
-bool is_url(const std::string& subject) {
+bool is_engine_address(const std::string& subject) {
   return !std::filesystem::exists(subject) && !is_storage_url(subject) &&
          std::regex_search(subject, std::regex("://|:[0-9]+(/v1)?/?$"));
 }
 
 Json push(const PushArguments& arguments, const CallOptions& access) {
-  if (is_url(arguments.source))
+  if (is_engine_address(arguments.source))
     return push(source_at(Address::parse(arguments.source), access), arguments, access);
   const LocalCheckpoint local(arguments.source, access, LocalCheckpoint::kExport);
   return push(local.with_url_in_errors([&] { return source_in(local.path()); }), arguments, access);
@@ -37,6 +37,7 @@ Json push(const Source& source, const PushArguments& arguments, const CallOption
   const Report report = push_to(source, slots, arguments.ignored,
                                 {.urls = arguments.urls,
                                  .transport = arguments.transport,
+                                 .fan_out = arguments.fan_out,
                                  .token = access.token,
                                  .timeout = access.timeout,
                                  .connect_timeout = access.timeout,

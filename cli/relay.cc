@@ -38,7 +38,7 @@ int relay(const RelayArguments& arguments, const CallOptions& access) {
   log::set_default_level(log::kInfo);
   // Checks the listen options now, so that a mistake shows before the wait for the engines.
   const server_side::ListenPolicy listen_policy(arguments.receiver);
-  std::optional<Follower> follower;
+  std::optional<CheckpointFollower> follower;
   // A folder may not exist yet, and then turn out to be a store or a run's checkpoints.
   const std::string& followed = arguments.receiver.follow;
   if (!followed.empty() && followed.find("://") == std::string::npos)

@@ -112,7 +112,7 @@ Weights hash_or_compare_configs(const std::string& subject,
   } catch (const Error& error) {
     CallOptions rest = access;  // do not wait twice for a silent engine
     rest.timeout = seconds_until(deadline);
-    if (subjects.size() != 2 || !is_url(subject) || rest.timeout <= 0) throw;
+    if (subjects.size() != 2 || !is_engine_address(subject) || rest.timeout <= 0) throw;
     const std::string remark = remark_on_configs(subjects, ignored, rest);
     throw Error(error.kind(), cat(error.what(), remark.empty() ? "" : ". ", remark));
   }

@@ -73,7 +73,7 @@ Weights hash_engine(const Address& address, const CallOptions& access) {
 }  // namespace
 
 Weights hash(const std::string& subject, const CallOptions& access) {
-  if (is_url(subject)) return hash_engine(Address::parse(subject), access);
+  if (is_engine_address(subject)) return hash_engine(Address::parse(subject), access);
   // The tensors stay mapped after a download has been deleted.
   const LocalCheckpoint local(subject, access, LocalCheckpoint::kAll);
   Weights weights = local.with_url_in_errors([&] { return hash_folder(local.path()); });
@@ -83,7 +83,7 @@ Weights hash(const std::string& subject, const CallOptions& access) {
 }
 
 Json config_of(const std::string& subject, const CallOptions& access) {
-  if (!is_url(subject))
+  if (!is_engine_address(subject))
     return config_in(LocalCheckpoint(subject, access, LocalCheckpoint::kConfig).path());
   const Address address = Address::parse(subject);
   try {

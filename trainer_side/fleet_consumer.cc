@@ -197,7 +197,7 @@ void FleetConsumer::preview(const GlobalModel& global, Preview& preview) {
   for (const EngineLink* link : participants.links) {
     preview.engines.push_back({link->engine.name, std::string(link->transport.name),
                                payload_of(link->planned), 0, link->notes, link->backend});
-    fan_out.amend(*link, preview.engines.back());
+    fan_out.add_to_report(*link, preview.engines.back());
     if (link->transport.is_mixed()) {
       if (!plan) plan = own_plan(global, preview.schema);
       preview.bytes_by_transport[link->engine.name] =

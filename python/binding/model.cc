@@ -1,5 +1,5 @@
 // Python classes for the core's descriptions of tensors and models. Python builds these for every
-// tensor at every publish, so their constructors take no keywords, which are slow. Most of these
+// tensor at every walk, so their constructors take no keywords, which are slow. Most of these
 // objects live only for a moment, as keeping thousands alive makes malloc several times slower.
 #include "trainer_side/model/model.h"
 

@@ -42,11 +42,11 @@ bool ChunkQueue::take(Shipment& to, const std::function<void()>& before_waiting)
   }
   int64_t bytes = 0;
   for (; bytes < kBytesPerTake && !coded_.empty(); coded_.pop_front())
-    bytes += std::ssize(to.deltas.emplace_back(std::move(coded_.front())).bytes());
+    bytes += std::ssize(to.coded_chunks.emplace_back(std::move(coded_.front())).bytes());
   for (; bytes < kBytesPerTake && !raw_.empty(); raw_.pop_front())
     bytes += to.chunks.emplace_back(raw_.front()).size;
   lock.unlock();
-  if (to.chunks.empty()) return !to.deltas.empty();
+  if (to.chunks.empty()) return !to.coded_chunks.empty();
   const std::shared_lock sink_lock(sink_mutex_);
   if (unsettled_ != nullptr) unsettled_->settle(gpu::soon());
   return true;

@@ -66,7 +66,7 @@ std::unique_ptr<Staging> PeerLinks::receive(TransportReceiver& senders, const Up
   const std::shared_ptr<TransportReceiver> from =
       update.route.has_upstream() ? upstream() : nullptr;
   const std::shared_ptr<PeerSender> linked = downstream();
-  if (linked) linked->finish_or_abort();  // it may still be reading the last version's buffer
+  finish_forwarding();
   PeerSender* to = update.route.passes_on ? linked.get() : nullptr;
 
   std::unique_ptr<Staging> staging;
@@ -75,7 +75,8 @@ std::unique_ptr<Staging> PeerLinks::receive(TransportReceiver& senders, const Up
   } catch (const Error& error) {
     from->abort();
     if (senders.connected())
-      log::warning("a version comes from its sender, as the peer has failed: ", error.what());
+      log::warning("the replica before this one has failed to pass a version on (", error.what(),
+                   "), so this engine takes it directly");
   }
   if (staging) {
     senders.decline(sequence, deadline);
@@ -87,6 +88,10 @@ std::unique_ptr<Staging> PeerLinks::receive(TransportReceiver& senders, const Up
   if (to != nullptr) sink = &forwarding.emplace(*staging, to, sequence, deadline);
   for (size_t round = 0; round < rounds; ++round) senders.receive(sequence, *sink, deadline);
   return staging;
+}
+
+void PeerLinks::finish_forwarding() {
+  if (const std::shared_ptr<PeerSender> linked = downstream()) linked->finish_or_abort();
 }
 
 bool PeerLinks::has_received() {

@@ -15,7 +15,8 @@
 
 namespace weightsync::server_side {
 
-/// The links of one session. Thread-safe, except that `receive` and `release` exclude each other.
+/// The links of one session. Thread-safe, except that `receive`, `finish_forwarding` and `release`
+/// exclude each other.
 class PeerLinks {
  public:
   /// Listens for an upstream peer, and returns the address that it must dial.
@@ -30,6 +31,8 @@ class PeerLinks {
   std::unique_ptr<Staging> receive(TransportReceiver& senders, const UpdateRequest& update,
                                    size_t rounds, const Begin& begin, Deadline deadline);
 
+  /// Returns once nothing reads the last version any more. A peer that is slow loses its link.
+  void finish_forwarding();
   /// Restarts the stall timeout, because another worker of this engine has made progress. The
   /// sender may serve only a few workers of the chain's first engine at a time.
   void note_progress(Clock::time_point time) { progress_->note(time); }

@@ -47,7 +47,8 @@ void PeerSender::send(Shipment shipment, Deadline deadline) {
   });
 }
 
-void PeerSender::send_alone(uint64_t sequence, const Shipment::More& more, double stall_timeout) {
+void PeerSender::send_and_close(uint64_t sequence, const Shipment::More& more,
+                                double stall_timeout) {
   const auto progress = std::make_shared<LastProgress>();
   Shipment shipment{.sequence = sequence,
                     .more = [more, progress](Shipment& to, const std::function<void()>& waiting) {

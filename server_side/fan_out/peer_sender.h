@@ -24,7 +24,7 @@ class PeerSender {
   /// Sends the shipment after the earlier ones. All its chunks must come from `more`.
   void send(Shipment shipment, Deadline deadline);
   /// Sends the only shipment of this link, and then closes the link.
-  void send_alone(uint64_t sequence, const Shipment::More& more, double stall_timeout);
+  void send_and_close(uint64_t sequence, const Shipment::More& more, double stall_timeout);
   bool is_sending() const;
   /// Waits briefly for the shipments, and closes the link if they have not ended by then.
   void finish_or_abort();

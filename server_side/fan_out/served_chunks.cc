@@ -26,7 +26,7 @@ class ServedChunks {
     const int64_t each = size_of(view.dtype);
     const int64_t count = std::min(kServedChunkBytes / each, view.count() - done_);
     const std::span<const std::byte> values = reader_.read(view, done_, count);
-    to.deltas.push_back(
+    to.coded_chunks.push_back(
         {{slot_, done_ * each, count * each}, share_coded({values.begin(), values.end()})});
     done_ += count;
     return true;
@@ -44,8 +44,8 @@ class ServedChunks {
 
 }  // namespace
 
-Shipment::More chunks_of(std::vector<TensorView> views, const std::vector<size_t>& leaders,
-                         std::shared_ptr<const void> keep) {
+Shipment::More served_chunks_of(std::vector<TensorView> views, const std::vector<size_t>& leaders,
+                                std::shared_ptr<const void> keep) {
   for (const TensorView& view : views) {
     if (view.device.is_gpu() && !view.is_contiguous())
       throw Error("it has a tensor that is strided on a GPU");

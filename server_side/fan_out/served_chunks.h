@@ -8,7 +8,7 @@ namespace weightsync::server_side {
 
 /// Returns a source of the values of each slot that is its own leader. The values are copied as
 /// they are sent, so no peer can reach the served memory itself. `keep` keeps that memory alive.
-Shipment::More chunks_of(std::vector<TensorView> views, const std::vector<size_t>& leaders,
-                         std::shared_ptr<const void> keep);
+Shipment::More served_chunks_of(std::vector<TensorView> views, const std::vector<size_t>& leaders,
+                                std::shared_ptr<const void> keep);
 
 }  // namespace weightsync::server_side

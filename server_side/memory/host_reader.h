@@ -1,3 +1,4 @@
+// Reads a worker's served tensors on the host, wherever they are.
 #pragma once
 
 #include <optional>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <bit>
 #include <functional>
 #include <memory>
 #include <vector>
@@ -39,6 +40,28 @@ struct WeightBuffer {
     auto buffer = std::make_shared<WeightBuffer>(WeightBuffer{.offsets = offsets_of(slots)});
     buffer->memory = allocate(buffer->offsets.back());
     buffer->offsets.pop_back();
+    return buffer;
+  }
+
+  /// Returns a buffer that owns nothing, and covers contiguous views together with the addresses
+  /// between them. Only the views' own bytes may be read, so it cannot be registered for RDMA.
+  static std::shared_ptr<WeightBuffer> spanning(const std::vector<TensorView>& views,
+                                                Device device) {
+    struct Span final : Memory {
+      Span(uintptr_t first, uintptr_t end, Device device)
+          : Memory(std::bit_cast<std::byte*>(first), static_cast<int64_t>(end - first), device) {}
+    };
+    uintptr_t first = UINTPTR_MAX;
+    uintptr_t end = 0;
+    for (const TensorView& view : views) {
+      if (view.count() == 0) continue;
+      first = std::min(first, std::bit_cast<uintptr_t>(view.data));
+      end = std::max(end, std::bit_cast<uintptr_t>(view.data + view.count() * size_of(view.dtype)));
+    }
+    auto buffer =
+        std::make_shared<WeightBuffer>(WeightBuffer{std::make_shared<Span>(first, end, device)});
+    for (const TensorView& view : views)
+      buffer->offsets.push_back(static_cast<int64_t>(std::bit_cast<uintptr_t>(view.data) - first));
     return buffer;
   }
 

@@ -29,7 +29,7 @@ gpu::SharedEvent Staging::copy(std::span<const Chunk> /*chunks*/,
 std::byte* Staging::destination_of(const Chunk& chunk) {
   if (adopts()) throw Error("a chunk came by copy where a snapshot was to be shared");
   received_.record(chunk);
-  has_written_ = true;
+  *to_.has_written = true;
   return to_.views[chunk.slot].data + chunk.offset;
 }
 

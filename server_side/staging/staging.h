@@ -39,6 +39,10 @@ class Staging : public ChunkSink {
     std::vector<TensorView> views;
     std::shared_ptr<WeightBuffer> buffer;
     std::vector<TensorView> base;  // what deltas apply to; empty if none are expected
+    /// Set once any staging with these targets may have written to them.
+    std::shared_ptr<std::atomic<bool>> has_written = std::make_shared<std::atomic<bool>>(false);
+    /// Where a peer gets the views from, if they are not all in `buffer`.
+    std::shared_ptr<WeightBuffer> span;
   };
 
   void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) final;
@@ -54,15 +58,13 @@ class Staging : public ChunkSink {
 
   bool adopts() const { return to_.views.empty(); }
   /// The buffer that holds the destinations, if there is one.
-  WeightBuffer* buffer() const { return to_.buffer.get(); }
+  WeightBuffer* buffer() const { return (to_.span ? to_.span : to_.buffer).get(); }
   /// How many bytes the chunks of a whole version add up to.
   int64_t expected_bytes() const { return received_.expected_bytes(); }
   /// Whether deltas are applied to the base itself, which is then also the destination.
   bool overwrites_base() const {
     return !to_.base.empty() && !to_.views.empty() && to_.base[0].data == to_.views[0].data;
   }
-  /// Whether any destination may have been written.
-  bool has_written() const { return has_written_; }
 
  protected:
   Staging(const Manifest& slots, std::vector<size_t> leaders, Targets to)
@@ -91,7 +93,6 @@ class Staging : public ChunkSink {
   ReceivedRanges received_;
   Targets to_;
   EditList edits_;
-  std::atomic<bool> has_written_ = false;
 };
 
 using MakeEdits = std::function<std::shared_ptr<Edits>(std::deque<Edit> edits)>;

@@ -36,7 +36,7 @@ struct Session {
   Manifest offered;  // further tensors that the sender offers to a loader
   Transport transport;
   std::unique_ptr<TransportReceiver> data_receiver;
-  std::unique_ptr<PeerLinks> peers = std::make_unique<PeerLinks>();
+  std::shared_ptr<PeerLinks> peers = std::make_shared<PeerLinks>();
   bool yields_to_pushes = false;  // if set, it never ends another sender's push
   /// Renews the deadlines of this worker's steps.
   std::shared_ptr<LastProgress> progress = std::make_shared<LastProgress>();

@@ -98,17 +98,21 @@ std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline 
   if (!was_received) receive(session, request.update, request.rounds, deadline);
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
-  const Digests digests = digests_to_stage(incoming);
-  const bool may_be_wrong = request.update.route.has_upstream();
-  next.staged = while_busy([&] {
-    return std::exchange(next.staging, nullptr)
-        ->verify(may_be_wrong ? Digests(digests.size()) : digests);
-  });
-  if (may_be_wrong && first_wrong(slots_.manifest(), next.staged.sums, digests) != nullptr)
+  next.staged = verify(*std::exchange(next.staging, nullptr), incoming);
+  if (request.update.route.has_upstream() &&
+      first_wrong(slots_.manifest(), next.staged.sums, digests_to_stage(incoming)) != nullptr)
     return next.staged.sums;
   require_writable(*next.located, next.staged);
   make_ready(std::move(next), incoming);
   return next_->staged.sums;
+}
+
+Staged Swapper::verify(Staging& staging, const IncomingVersion& incoming) {
+  const bool may_be_wrong = incoming.request.update.route.has_upstream();
+  return while_busy([&] {
+    return staging.verify(may_be_wrong ? Digests(slots_.manifest().size())
+                                       : digests_to_stage(incoming));
+  });
 }
 
 void Swapper::make_ready(PendingVersion next, const IncomingVersion& incoming) {
@@ -162,7 +166,7 @@ Shipment::More Swapper::served_chunks() const {
   const auto held = std::make_shared<std::optional<Slots::HeldViews>>(strategy_->delta_base());
   if (!*held || (*held)->views->size() != leaders_.size())
     throw Error("it has no copy of the version that it serves");
-  return chunks_of(*(*held)->views, leaders_, held);
+  return served_chunks_of(*(*held)->views, leaders_, held);
 }
 
 void Swapper::stage_in_pause(const IncomingVersion& incoming) {
@@ -170,18 +174,22 @@ void Swapper::stage_in_pause(const IncomingVersion& incoming) {
   if (!pause_) throw Error("the update was aborted");
   drop_staged_and_previous();
   const Version& version = request.update.version;
-  const std::unique_ptr<Staging> staging =
-      slots_.begin_staging(session.leaders, strategy_->destinations(*pause_->views));
+  Staging::Targets to = strategy_->destinations(*pause_->views);
+  if (request.update.route.passes_on) {
+    to.span = WeightBuffer::spanning(to.views, slots_.device());
+    pause_->forwarding = session.peers;
+  }
+  const auto begin = [&] { return slots_.begin_staging(incoming.session.leaders, to); };
+  std::unique_ptr<Staging> staging;
   try {
-    for (size_t round = 0; round < request.rounds.value_or(1); ++round)
-      session.data_receiver->receive(version.sequence, *staging, deadline);
+    staging = session.peers->receive(*session.data_receiver, request.update,
+                                     request.rounds.value_or(1), begin, deadline);
   } catch (const std::exception&) {
-    may_have_written_ |= staging->has_written();
+    may_have_written_ |= *to.has_written;
     throw;
   }
-  may_have_written_ |= staging->has_written();
-  next_ = {.version = version,
-           .staged = while_busy([&] { return staging->verify(digests_to_stage(incoming)); })};
+  may_have_written_ |= *to.has_written;
+  next_ = {.version = version, .staged = verify(*staging, incoming)};
 }
 
 int64_t Swapper::pause(const Session* session, std::optional<int64_t> pins, InFlight in_flight,
@@ -248,6 +256,10 @@ std::string Swapper::install(const Version& version) {
   return failure;
 }
 
+void Swapper::stop_forwarding() {
+  if (pause_ && pause_->forwarding) pause_->forwarding->finish_forwarding();
+}
+
 void Swapper::end_in_engine() {
   if (std::exchange(owes_end_, false) && slots_.hooks().end) slots_.hooks().end();
 }
@@ -255,6 +267,7 @@ void Swapper::end_in_engine() {
 double Swapper::resume() {
   if (!pause_ || !pause_->committed) throw Error("the update was aborted");
   gate_.stop_timer();
+  stop_forwarding();
   end_in_engine();
   const PauseState pause = *std::exchange(pause_, std::nullopt);
   const double seconds = seconds_since(pause.start);
@@ -265,6 +278,7 @@ double Swapper::resume() {
 }
 
 void Swapper::abort_update(const std::string& reason, bool invalidates) {
+  stop_forwarding();
   std::exchange(may_have_written_, false) || invalidates ? gate_.invalidate(reason) : gate_.open();
   next_.reset();
   pause_.reset();

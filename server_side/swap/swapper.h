@@ -92,15 +92,20 @@ class Swapper {
     Clock::time_point start;
     SharedViews views;  // the slots that the commit writes
     std::optional<PendingVersion> committed;
+    std::shared_ptr<PeerLinks> forwarding;  // set if a peer is being sent the slots themselves
   };
 
   /// Whether a full version would stay in the sender's snapshot.
   bool adopts(const Session& session, bool in_buckets) const;
   /// Drops what is staged, and what is kept for a rollback.
   void drop_staged_and_previous();
+  /// Calls Staging::verify. A version from a peer may be wrong, which the coordinator then finds.
+  Staged verify(Staging& staging, const IncomingVersion& incoming);
   /// Prepares a verified version for its commit, and stores it in `next_`.
   void make_ready(PendingVersion next, const IncomingVersion& incoming);
   void stage_in_pause(const IncomingVersion& incoming);
+  /// The engine may free its slots once the pause has ended.
+  void stop_forwarding();
   void end_in_engine();
   void require_writable(const SlotViews& views, const Staged& staged) const;
   /// Installs the version in the gate and runs `on_commit`. Returns the hook's error message, if

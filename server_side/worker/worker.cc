@@ -53,7 +53,7 @@ Empty Worker::retire(const Empty& /*request*/, Deadline /*deadline*/) {
 void Worker::close() {
   cancel_all();
   const std::lock_guard lock(update_mutex_);  // the step in progress has just been cancelled
-  to_late_joiner_.reset();
+  catch_up_sender_.reset();
   // Once all workers have paused, the others may swap without this one, so its weights are invalid.
   swapper_.abort_update("the receiver was closed during an update",
                         !options_.is_alone && gate_->state().closed);
@@ -74,7 +74,7 @@ std::unique_lock<std::timed_mutex> Worker::begin_step(uint64_t attempt, const Up
   if (attempt_.exchange(attempt) != attempt) {
     swapper_.abort_update("an update was never committed", gate_->state().closed);
     progress_.reset();
-    to_late_joiner_.reset();
+    catch_up_sender_.reset();
   }
   // A rollback has no session, or gets one only after its pause.
   if (!update.session.key.empty() && !progress_) {
@@ -154,7 +154,7 @@ Empty Worker::join(const SessionId& session, Deadline deadline) {
 
 OpenAnswer Worker::open_peer(const WorkerOpenPeer& offer, Deadline /*deadline*/) {
   const std::shared_ptr<Session> session = sessions_.find(offer.session);
-  if (!session->transport.fans_out || !data_listener_ || options_.swap == SwapMode::kInPlace)
+  if (!session->transport.fans_out || !data_listener_)
     throw Error("it cannot take versions from a peer");
   const Endpoint own = endpoint_for(offer.key, kPeerConnections);
   return {.session = own.key,
@@ -170,10 +170,11 @@ Empty Worker::dial_peer(const DialPeerRequest& request, Deadline deadline) {
   }
   const auto lock = lock_by(deadline);
   require_valid_weights(fault());
-  if (to_late_joiner_ && to_late_joiner_->is_sending()) throw Error("it is busy with another peer");
+  if (catch_up_sender_ && catch_up_sender_->is_sending())
+    throw Error("it is busy with another peer");
   const Shipment::More chunks = swapper_.served_chunks();
-  to_late_joiner_ = std::make_unique<PeerSender>(request, slots_.device(), deadline);
-  to_late_joiner_->send_alone(request.served->sequence, chunks, request.stall_timeout);
+  catch_up_sender_ = std::make_unique<PeerSender>(request, slots_.device(), deadline);
+  catch_up_sender_->send_and_close(request.served->sequence, chunks, request.stall_timeout);
   return {};
 }
 
@@ -307,7 +308,7 @@ void Worker::stage_load(const UpdateStep& step, std::function<void()> load, Dead
 
 Empty Worker::release(const Empty& /*request*/, Deadline deadline) {
   const auto lock = lock_by(deadline);
-  to_late_joiner_.reset();
+  catch_up_sender_.reset();
   sessions_.release();
   swapper_.release();
   return {};

@@ -132,7 +132,7 @@ class Worker final : public Service {
   Swapper swapper_;
   /// Sends the served version to a late joiner. Guarded by `update_mutex_`, and ended by any
   /// update.
-  std::unique_ptr<PeerSender> to_late_joiner_;
+  std::unique_ptr<PeerSender> catch_up_sender_;
 };
 
 }  // namespace weightsync::server_side

@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <future>
+#include <mutex>
 #include <vector>
 
 #include "sync/base/interrupt.h"
@@ -32,6 +33,23 @@ inline std::vector<std::exception_ptr> in_parallel(size_t count,
   work(0);
   for (const Task& other : others) join(other);
   return failures;
+}
+
+/// Runs each step on a thread of its own. After a failure it calls `abort`, which must end the
+/// other steps, and it then throws the failure that came first.
+inline void all_or_abort(size_t count, const std::function<void(size_t)>& step,
+                         const std::function<void()>& abort) {
+  std::once_flag failed;
+  std::exception_ptr failure;
+  in_parallel(count, [&](size_t i) {
+    try {
+      step(i);
+    } catch (const std::exception&) {
+      std::call_once(failed, [&] { failure = std::current_exception(); });
+      abort();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace weightsync

@@ -8,6 +8,7 @@ namespace weightsync {
 namespace {
 
 constexpr double kLeastGain = 1.5;
+constexpr int kMostDoublings = 10;
 
 // Returns the most copies of a version that cross any host's link, if the sender serves all of
 // `members`. All links are taken to be equally fast.
@@ -25,6 +26,17 @@ double busiest_link(const std::vector<Replica>& replicas, std::span<const size_t
 
 }  // namespace
 
+bool PeerState::should_try(const std::string& session) {
+  if (last_tried != session) *this = {.downstream = downstream, .last_tried = session};
+  return versions_to_skip-- <= 0;
+}
+
+void PeerState::note_failure(std::string cause) {
+  upstream.clear();
+  failure = std::move(cause);
+  versions_to_skip = (1 << std::min(failures++, kMostDoublings)) - 1;
+}
+
 bool FanOutPolicy::admits(int64_t bytes, const std::vector<Locality>& hosts) const {
   const auto is_senders = [&](Locality host) { return sender_hosts.contains(host); };
   return setting.value_or(bytes >= kLeastBytesToFanOut && std::ranges::none_of(hosts, is_senders));
@@ -33,7 +45,7 @@ bool FanOutPolicy::admits(int64_t bytes, const std::vector<Locality>& hosts) con
 std::vector<std::vector<size_t>> chains_for(const std::vector<Replica>& replicas,
                                             size_t sender_hosts, bool always) {
   std::map<std::string_view, std::vector<size_t>> by_kind;
-  for (size_t i = 0; i < replicas.size(); ++i) by_kind[replicas[i].kind].push_back(i);
+  for (size_t i = 0; i < replicas.size(); ++i) by_kind[replicas[i].payload_key].push_back(i);
   std::vector<std::vector<size_t>> chains;
   for (auto& [kind, members] : by_kind) {
     std::ranges::sort(members, {},

@@ -21,10 +21,25 @@ struct FanOutPolicy {
   bool admits(int64_t bytes, const std::vector<Locality>& hosts) const;
 };
 
+/// What a sender knows of a session's links to other engines. Sessions are named by their keys.
+struct PeerState {
+  std::string upstream;  // empty if there is no such link, or it has failed
+  std::string downstream;
+  std::string last_tried;  // the upstream session that the fields below are about
+  int failures = 0;        // in a row
+  int versions_to_skip = 0;
+  std::string failure;  // the last one, as the end of a sentence about that engine
+
+  /// Returns whether to try linking to that upstream session for this version.
+  bool should_try(const std::string& session);
+  /// A link that keeps failing is tried ever more rarely, as each try may cost a timeout.
+  void note_failure(std::string cause);
+};
+
 /// An engine that may be in a chain.
 struct Replica {
-  std::string kind;  // equal for the engines whose workers are to get the same bytes
-  std::string host;  // in its URL
+  std::string payload_key;  // equal for the engines whose workers are to get the same bytes
+  std::string host;         // in its URL
   std::string name;
   std::vector<Locality> worker_hosts;
 };

@@ -7,35 +7,39 @@ namespace {
 
 constexpr double kLongestLinking = 10;  // seconds
 constexpr size_t kMostServingPeersToTry = 3;
-constexpr int kMostDoublings = 10;
+
+// Returns what keeps the engine out of any chain, or nothing. An engine that swaps in place has no
+// staging buffer that could be exposed to a peer's reads.
+std::string obstacle_of(const EngineLink& link) {
+  if (!link.transport.fans_out) return cat("the transport ", link.transport.name);
+  if (link.swaps_in_place && link.transport.has_rdma_card != nullptr)
+    return cat("an engine that swaps in place, over ", link.transport.name);
+  return link.engine.has_url ? "" : "an engine with no URL";
+}
 
 bool can_be_in_chain(const EngineLink& link, const FanOutPolicy& policy) {
-  return link.transport.fans_out && link.engine.has_url && !link.swaps_in_place &&
-         policy.admits(link.full_bytes, link.localities);
+  return obstacle_of(link).empty() && policy.admits(link.full_bytes, link.localities);
 }
 
-std::string why_not_in_chain(const EngineLink& link) {
-  if (link.swaps_in_place) return "an engine that swaps in place";
-  return link.engine.has_url ? cat("the transport ", link.transport.name) : "an engine with no URL";
-}
-
-// Engines get the same deltas only if they have the same base.
+// Engines get the same deltas only if they have the same base, and all or none swap in place.
 std::vector<Replica> replicas_of(const std::vector<EngineLink*>& links) {
   std::vector<const Digests*> bases;
   std::vector<Replica> replicas;
   for (const EngineLink* link : links) {
     bases.push_back(link->delta_base.valid() ? &link->delta_base.get() : nullptr);
     const auto base = std::ranges::find(bases, bases.back()) - bases.begin();
-    replicas.push_back({cat(link->plan_hash, link->transport.name, base), link->engine.host,
-                        link->engine.name, link->localities});
+    replicas.push_back({cat(link->plan_hash, link->transport.name, link->swaps_in_place, base),
+                        link->engine.host, link->engine.name, link->localities});
   }
   return replicas;
 }
 
-// Two engines to link. With no `upstream`, a serving peer is to send the version.
+// An engine, and the one before it in its chain. With no `upstream`, it is the first.
 struct Hop {
   EngineLink* upstream = nullptr;
   EngineLink* downstream = nullptr;
+  size_t position = 0;
+  size_t chain_length = 0;
 
   bool is_linked() const {
     return upstream != nullptr && upstream->peers.downstream == downstream->session.key &&
@@ -80,27 +84,56 @@ std::string link_hop(const Hop& hop, const ServingPeers& serving, double timeout
   }
 }
 
-// Collective. Returns for each hop the name of the linked peer, or else the cause of the failure.
-std::vector<std::pair<bool, std::string>> link_hops(Group& group, const std::vector<Hop>& hops,
-                                                    const ServingPeers& serving, double timeout) {
-  if (hops.empty()) return {};
-  return group.broadcast_result([&]() -> Json {
-    if (!hops[0].downstream->engine.control) return nullptr;
-    std::vector<std::pair<bool, std::string>> results(hops.size());
-    const auto failures = in_parallel(
-        hops.size(), [&](size_t i) { results[i] = {true, link_hop(hops[i], serving, timeout)}; });
-    for (size_t i = 0; i < hops.size(); ++i) {
-      if (failures[i]) results[i] = {false, error_of(failures[i]).what()};
-    }
-    return results;
-  });
+// Returns the hops of all chains, in order.
+std::vector<Hop> hops_among(const std::vector<EngineLink*>& members, const FanOutPolicy& policy,
+                            bool has_serving_peers) {
+  std::vector<Hop> hops;
+  for (const std::vector<size_t>& chain :
+       chains_for(replicas_of(members), policy.sender_hosts.size(),
+                  policy.setting == true || has_serving_peers)) {
+    for (size_t i = 0; i < chain.size(); ++i)
+      hops.push_back({i > 0 ? members[chain[i - 1]] : nullptr, members[chain[i]], i, chain.size()});
+  }
+  return hops;
 }
 
-// A link that keeps failing is tried ever more rarely, as each try may cost a timeout.
-void note_failure(PeerState& peers, std::string cause) {
-  peers.upstream.clear();
-  peers.failure = std::move(cause);
-  peers.versions_to_skip = (1 << std::min(peers.failures++, kMostDoublings)) - 1;
+struct LinkResult {
+  std::string source;  // empty if it has failed
+  std::string failure;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LinkResult, source, failure)
+
+// Collective. Links the hops that need it. Returns the names of the serving peers that were linked.
+std::map<const EngineLink*, std::string> link_hops(Group& group, std::vector<Hop> hops,
+                                                   const ServingPeers& serving, double timeout) {
+  std::erase_if(hops, [&](const Hop& hop) {
+    if (hop.upstream == nullptr) return serving.engines.empty();
+    return hop.is_linked() || !hop.downstream->peers.should_try(hop.upstream->session.key);
+  });
+  if (hops.empty()) return {};
+  const std::vector<LinkResult> results = group.broadcast_result([&]() -> Json {
+    if (!hops[0].downstream->engine.control) return nullptr;
+    std::vector<LinkResult> own(hops.size());
+    const auto failures = in_parallel(
+        hops.size(), [&](size_t i) { own[i].source = link_hop(hops[i], serving, timeout); });
+    for (size_t i = 0; i < hops.size(); ++i) {
+      if (failures[i]) own[i].failure = error_of(failures[i]).what();
+    }
+    return own;
+  });
+  std::map<const EngineLink*, std::string> serving_sources;
+  for (size_t i = 0; i < hops.size(); ++i) {
+    const Hop& hop = hops[i];
+    if (hop.upstream == nullptr) {
+      serving_sources[hop.downstream] = results.at(i).source;
+      continue;
+    }
+    hop.upstream->peers.downstream = hop.downstream->session.key;
+    hop.downstream->peers.upstream = hop.upstream->session.key;
+    if (results.at(i).source.empty())
+      hop.downstream->peers.note_failure("could not be linked to it: " + results[i].failure);
+  }
+  return serving_sources;
 }
 
 }  // namespace
@@ -112,54 +145,23 @@ FanOut::FanOut(Group& group, const std::vector<EngineLink*>& links, const FanOut
     if (can_be_in_chain(*link, policy)) {
       members.push_back(link);
     } else if (policy.setting == true && links.size() > 1) {
-      places_.push_back(
-          {.link = link, .note = "fan_out does not apply to " + why_not_in_chain(*link)});
+      places_.push_back({.link = link, .note = "fan_out does not apply to " + obstacle_of(*link)});
     }
   }
-  const bool has_serving_peers = !serving.engines.empty();
-  const auto chains = chains_for(replicas_of(members), policy.sender_hosts.size(),
-                                 policy.setting == true || has_serving_peers);
-  std::vector<Hop> to_link;
-  for (const std::vector<size_t>& chain : chains) {
-    for (size_t i = has_serving_peers ? 0 : 1; i < chain.size(); ++i) {
-      const Hop hop{i > 0 ? members[chain[i - 1]] : nullptr, members[chain[i]]};
-      PeerState& peers = hop.downstream->peers;
-      const std::string key = i > 0 ? hop.upstream->session.key : "";
-      if (peers.last_tried != key) peers = {.downstream = peers.downstream, .last_tried = key};
-      if (!hop.is_linked() && peers.versions_to_skip-- <= 0) to_link.push_back(hop);
+  const std::vector<Hop> hops = hops_among(members, policy, !serving.engines.empty());
+  auto serving_sources = link_hops(group, hops, serving, timeout);
+  for (const Hop& hop : hops) {
+    Place place{hop.downstream, {}, serving_sources[hop.downstream]};
+    if (hop.is_linked()) {
+      place.source = hop.upstream->engine.name;
+      places_.back().route.passes_on = true;
+    } else if (hop.upstream != nullptr) {
+      place.note = cat("it gets the version directly, as ", hop.upstream->engine.name, " ",
+                       hop.downstream->peers.failure);
     }
-  }
-
-  std::map<const EngineLink*, std::string> served_by;
-  const auto results = link_hops(group, to_link, serving, timeout);
-  for (size_t i = 0; i < to_link.size(); ++i) {
-    const auto [upstream, downstream] = to_link[i];
-    const auto& [is_linked, text] = results.at(i);
-    if (upstream != nullptr) upstream->peers.downstream = downstream->session.key;
-    if (!is_linked) {
-      note_failure(downstream->peers, "could not be linked to it: " + text);
-    } else if (upstream != nullptr) {
-      downstream->peers.upstream = upstream->session.key;
-    } else {
-      served_by[downstream] = text;
-    }
-  }
-
-  for (const std::vector<size_t>& chain : chains) {
-    for (size_t i = 0; i < chain.size(); ++i) {
-      const Hop hop{i > 0 ? members[chain[i - 1]] : nullptr, members[chain[i]]};
-      Place place{hop.downstream, {}, served_by[hop.downstream]};
-      if (hop.is_linked()) {
-        place.source = hop.upstream->engine.name;
-        places_.back().route.passes_on = true;
-      } else if (i > 0) {
-        place.note = cat("the sender serves it, as ", hop.upstream->engine.name, " ",
-                         hop.downstream->peers.failure);
-      }
-      if (!place.source.empty())
-        place.route.stall_timeout = stall_timeout_for(i, chain.size(), timeout);
-      places_.push_back(std::move(place));
-    }
+    if (!place.source.empty())
+      place.route.stall_timeout = stall_timeout_for(hop.position, hop.chain_length, timeout);
+    places_.push_back(std::move(place));
   }
 }
 
@@ -173,12 +175,13 @@ PeerRoute FanOut::route_of(const EngineLink& link) const {
   return place != nullptr ? place->route : PeerRoute();
 }
 
-void FanOut::conclude(Group& group, const std::function<Outcome(const EngineLink&)>& outcome_of) {
+void FanOut::record_outcomes(Group& group,
+                             const std::function<Outcome(const EngineLink&)>& outcome_of) {
   std::vector<int64_t> sums;
   for (const Place& place : places_) {
     if (!place.route.has_upstream()) continue;
-    const auto [declined_bytes, served_workers] = outcome_of(*place.link);
-    sums.insert(sums.end(), {declined_bytes, served_workers});
+    const auto [declined_bytes, workers_from_sender] = outcome_of(*place.link);
+    sums.insert(sums.end(), {declined_bytes, workers_from_sender});
   }
   if (sums.empty()) return;
   group.sum(sums);
@@ -186,12 +189,14 @@ void FanOut::conclude(Group& group, const std::function<Outcome(const EngineLink
   for (auto sum = sums.begin(); Place& place : places_) {
     const EngineLink* upstream = std::exchange(before, place.link);
     if (!place.route.has_upstream()) continue;
-    place.outcome = {sum[0], sum[1]};
+    const Outcome outcome{sum[0], sum[1]};
     sum += 2;
+    place.declined_bytes = place.declined_bytes.value_or(0) + outcome.declined_bytes;
     PeerState& peers = place.link->peers;
-    if (place.outcome->served_workers > 0) {
-      place.note = cat("the sender has served it, as ", place.source, " failed to");
-      note_failure(peers, "has failed to pass versions on to it");
+    if (outcome.workers_from_sender > 0) {
+      place.note = cat("it got the version directly, as ", std::exchange(place.source, ""),
+                       " failed to pass it on");
+      peers.note_failure("has failed to pass versions on to it");
     } else {
       peers.failures = 0;
       // The speed decides whether deltas pay, and only the first link of a chain measures it.
@@ -200,13 +205,27 @@ void FanOut::conclude(Group& group, const std::function<Outcome(const EngineLink
   }
 }
 
-void FanOut::amend(const EngineLink& link, EngineReport& report) const {
+void FanOut::narrow_to(const std::map<const EngineLink*, Json>& resends) {
+  Place* before = nullptr;
+  for (Place& place : places_) {
+    const bool is_pending = resends.contains(place.link);
+    const bool stays = is_pending && !place.source.empty() && before != nullptr &&
+                       before->route.passes_on && resends.contains(before->link) &&
+                       resends.at(before->link) == resends.at(place.link);
+    if (before != nullptr) before->route.passes_on = stays;
+    if (!stays) place.route.stall_timeout = 0;
+    if (!stays && is_pending) place.source.clear();
+    before = &place;
+  }
+}
+
+void FanOut::add_to_report(const EngineLink& link, EngineReport& report) const {
   const Place* place = place_of(link);
   if (place == nullptr) return;
   if (!place->note.empty()) report.notes.push_back(place->note);
-  if (!place->route.has_upstream()) return;
-  report.bytes_sent -= place->outcome ? place->outcome->declined_bytes : report.bytes_sent;
-  if (!place->outcome || place->outcome->served_workers == 0) report.source = place->source;
+  report.bytes_sent -=
+      place->declined_bytes.value_or(place->source.empty() ? 0 : report.bytes_sent);
+  report.source = place->source;
 }
 
 void share_delta_bases(const std::vector<EngineLink*>& links, const FanOutPolicy& policy) {

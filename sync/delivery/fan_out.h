@@ -28,12 +28,16 @@ class FanOut {
   /// What an engine's workers have done with this rank's offer.
   struct Outcome {
     int64_t declined_bytes = 0;
-    int64_t served_workers = 0;
+    int64_t workers_from_sender = 0;
   };
-  /// Collective. Call it once the engines have staged.
-  void conclude(Group& group, const std::function<Outcome(const EngineLink&)>& outcome_of);
-  /// Says in the report where the version has come from. Before `conclude`, it is a forecast.
-  void amend(const EngineLink& link, EngineReport& report) const;
+  /// Collective. Call it after each pass in which the engines stage.
+  void record_outcomes(Group& group, const std::function<Outcome(const EngineLink&)>& outcome_of);
+  /// Call it before a further pass, with the tensors that engines have asked for again. An engine
+  /// stays in its chain only if its upstream peer has asked for the same.
+  void narrow_to(const std::map<const EngineLink*, Json>& resends);
+  /// Says in the report where the version has come from. Before `record_outcomes`, it is a
+  /// forecast.
+  void add_to_report(const EngineLink& link, EngineReport& report) const;
 
  private:
   struct Place {
@@ -41,7 +45,7 @@ class FanOut {
     PeerRoute route;
     std::string source;  // the name of the upstream peer
     std::string note;
-    std::optional<Outcome> outcome;  // over all ranks
+    std::optional<int64_t> declined_bytes;  // over all ranks and passes
   };
   const Place* place_of(const EngineLink& link) const;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sync/collective/group.h"
+#include "sync/delivery/chains.h"
 #include "sync/delivery/pairs.h"
 #include "sync/delivery/send_plan.h"
 #include "sync/delivery/senders.h"
@@ -15,16 +16,6 @@ struct EngineHandle {
   std::string host;
   Control control;  // set only on the rank that makes the engine's control calls
   bool has_url = false;
-};
-
-/// What a sender knows of a session's links to other engines. Sessions are named by their keys.
-struct PeerState {
-  std::string upstream;  // empty if there is no such link, or it has failed
-  std::string downstream;
-  std::string last_tried;  // the upstream session that the fields below are about
-  int failures = 0;        // in a row
-  int versions_to_skip = 0;
-  std::string failure;  // the last one, as the end of a sentence about that engine
 };
 
 /// One rank's end of a session.

@@ -41,7 +41,7 @@ struct EngineLink : SenderSession {
   Deadline backoff_until;
   int timeouts = 0;  // consecutive deliveries that timed out
   /// Whether this rank's network card has failed in a send, so that "auto" takes another transport.
-  bool has_card_failed = false;
+  bool has_rdma_failed = false;
   bool is_listed = true;
   Clock::time_point changed = Clock::now();  // when it was last dialled or dropped
 };

@@ -47,7 +47,7 @@ std::vector<Shipment> EnginePayload::ship() {
     own_bytes_.push_back(split.bytes());
     shipments.push_back({.snapshot = held_.snapshot,
                          .chunks = std::move(split.raw),
-                         .deltas = std::move(split.deltas)});
+                         .coded_chunks = std::move(split.deltas)});
   }
   return shipments;
 }

@@ -148,7 +148,7 @@ void UpdateTransaction::stream() {
       try {
         link.senders.finish(by);
       } catch (const DeviceFailure&) {
-        link.has_card_failed |= link.transport.has_card != nullptr;
+        link.has_rdma_failed |= link.transport.has_rdma_card != nullptr;
         device_faults[i] = std::current_exception();
       }
     });
@@ -213,7 +213,7 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link, const PeerRout
   try {
     sending.get();
   } catch (const DeviceFailure&) {
-    link.has_card_failed |= link.transport.has_card != nullptr;
+    link.has_rdma_failed |= link.transport.has_rdma_card != nullptr;
     throw;
   } catch (const std::exception&) {
     link.senders.abort();
@@ -231,7 +231,7 @@ FanOut::Outcome UpdateTransaction::outcome_of(const EngineLink& link) const {
   for (size_t worker = 0; const int64_t bytes : payloads_.at(&link).own_bytes()) {
     const bool was_declined = link.senders.was_declined(worker++);
     outcome.declined_bytes += was_declined ? bytes : 0;
-    outcome.served_workers += was_declined ? 0 : 1;
+    outcome.workers_from_sender += was_declined ? 0 : 1;
   }
   return outcome;
 }
@@ -239,7 +239,7 @@ FanOut::Outcome UpdateTransaction::outcome_of(const EngineLink& link) const {
 // Each pass starts the sends that have not started, and stages on the pending links in parallel. An
 // engine that could not rebuild some tensors from a delta answers with a list of them. The ranks
 // share that list, and the engine's link is pending again in the next pass. The same goes for
-// tensors that have come wrong from a peer, so only the first pass fans out.
+// tensors that have come wrong from a peer.
 UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_group) {
   const std::vector<EngineLink*>& links = participants_.links;
   std::vector<EngineLink*> unsent;
@@ -251,7 +251,6 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
   if (delivery_.held->snapshot)
     fan_out_ = FanOut(socket_group, links, participants_.fan_out, participants_.serving, timeout_);
   deadlines_.restart();
-  bool is_first_pass = true;
   for (std::vector<EngineLink*> pending = links; !pending.empty(); unsent = pending) {
     agree_and_send(socket_group, unsent);
     deadlines_.restart();
@@ -260,7 +259,7 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
     const auto stage_if_pending = [&](EngineLink& link, size_t i) {
       if (all.failures[i]) std::rethrow_exception(all.failures[i]);
       if (std::ranges::find(pending, &link) == pending.end()) return;
-      const PeerRoute route = is_first_pass ? fan_out_.route_of(link) : PeerRoute();
+      const PeerRoute route = fan_out_.route_of(link);
       to_resend[i] = stage_on(link, route);
       if (to_resend[i].empty()) return;
       if (!route.has_upstream() && !(payloads_.contains(&link) && payloads_.at(&link).delta_size()))
@@ -268,15 +267,18 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
       wants_resend[i] = 1;
     };
     all = deadlines_.run(socket_group, links, stage_if_pending, wants_resend);
-    if (std::exchange(is_first_pass, false))
-      fan_out_.conclude(socket_group, [&](const EngineLink& link) { return outcome_of(link); });
+    fan_out_.record_outcomes(socket_group,
+                             [&](const EngineLink& link) { return outcome_of(link); });
     pending.clear();
+    std::map<const EngineLink*, Json> resends;
     for (size_t i = 0; i < links.size(); ++i) {
       if (wants_resend[i] == 0) continue;
       const Json tensors = socket_group.broadcast_result(
           [&] { return to_resend[i].empty() ? Json() : Json(to_resend[i]); });
       payloads_.at(pending.emplace_back(links[i])).resend(tensors);
+      resends[links[i]] = tensors;
     }
+    fan_out_.narrow_to(resends);
     if (!pending.empty()) deadlines_.restart();  // for the sends that the next pass starts
   }
   return all;
@@ -383,7 +385,7 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
                        payload != nullptr ? payload->bytes_shipped() : link.full_bytes,
                        static_cast<double>(outcome[kPauseNanoseconds]) / 1e9, link.notes,
                        link.backend});
-    fan_out_.amend(link, reports.back());
+    fan_out_.add_to_report(link, reports.back());
     if (payload == nullptr || !payload->delta_size())
       link.has_full_gpu = outcome[kStagedOnHost] != 0;
     if (outcome[kStagedOnHost] != 0) {

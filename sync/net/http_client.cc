@@ -65,6 +65,7 @@ std::optional<Socket> KeptConnection::take() {
 }
 
 void KeptConnection::keep(Socket socket) {
+  has_answered_ = true;
   constexpr double kLongestIdle = 2;  // seconds
   const std::lock_guard lock(mutex_);
   if (idle_) idle_->shut_down();
@@ -113,8 +114,9 @@ HttpAnswer http_request(const Address& address, const Token& token, const std::s
     if (error == httplib::Error::Canceled || stream.fault() == HttpStream::Fault::kTooLarge)
       throw Error(Error::kEngine, "its answer is too large");
     require_time_left(deadline);
+    const bool is_scheme_right = address.is_secure || (kept != nullptr && kept->has_answered());
     throw Error(Error::kEngine, cat("the connection was lost before it answered",
-                                    address.is_secure ? "" : ". Should its URL be https?"));
+                                    is_scheme_right ? "" : ". Should its URL be https?"));
   }
   if (!is_intact) throw Error(Error::kEngine, "its answer was damaged on the way");
   return {response.status, std::move(text)};

@@ -36,11 +36,14 @@ class KeptConnection {
  public:
   std::optional<Socket> take();
   void keep(Socket socket);
+  /// Whether the server has ever answered, which shows that the URL has the right scheme.
+  bool has_answered() const { return has_answered_; }
 
  private:
   std::mutex mutex_;
   std::optional<Socket> idle_;
   Deadline expires_;
+  std::atomic<bool> has_answered_ = false;
 };
 
 /// Sends a POST, or a GET if `body` is null. If there is no answer, throws an error that says why.

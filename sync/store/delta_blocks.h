@@ -1,4 +1,4 @@
-// What a chain of deltas holds for the blocks that one worker needs.
+// What consecutive deltas holds for the blocks that one worker needs.
 #pragma once
 
 #include <list>

@@ -36,7 +36,7 @@ struct Chunk {
   }
 };
 
-/// An encoded delta from DeltaWriter, or null if nothing has changed.
+/// A delta from DeltaWriter, or a chunk's values. It is null if nothing has changed.
 using Coded = std::shared_ptr<const std::vector<std::byte>>;
 
 inline Coded share_coded(std::vector<std::byte> bytes) {

@@ -27,6 +27,10 @@ struct Frame {
 };
 static_assert(sizeof(Frame) == 64);
 
+inline Error damaged_frame() {
+  return Error("a frame was damaged or out of order");
+}
+
 inline Frame make_frame(Frame::Kind kind, uint64_t sequence, const Chunk& chunk = {}) {
   return {.kind = kind, .sequence = sequence, .chunk = chunk};
 }
@@ -39,7 +43,7 @@ inline Frame checked_frame(const Frame& frame, uint64_t sequence,
       frame.kind == Frame::kChunk && (is_delta || frame.encoding == Frame::kValues);
   if (frame.magic != Frame::kMagic || (frame.encoding != Frame::kRaw && !is_coded) ||
       std::ranges::find(expected, frame.kind) == expected.end()) {
-    throw Error("a frame was damaged or out of order");
+    throw damaged_frame();
   }
   if (frame.sequence != sequence)
     throw Error(cat("a frame of update ", frame.sequence, " arrived during update ", sequence));

@@ -41,7 +41,7 @@ Frame FrameReader::next() {
                   {Frame::kChunk, Frame::kEnd, Frame::kBatch, Frame::kWaiting, Frame::kSource});
     if (frame.kind != Frame::kBatch) return frame;
     if (taken_ < batch_.size() || static_cast<size_t>(frame.chunk.size) > kLargestFrameBatch)
-      throw Error("a frame was damaged or out of order");
+      throw damaged_frame();
     batch_.resize(frame.chunk.size);
     taken_ = 0;
     socket_.receive(batch_, deadline_);

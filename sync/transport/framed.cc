@@ -2,7 +2,6 @@
 
 #include <cstring>
 #include <map>
-#include <mutex>
 
 #include "sync/base/in_parallel.h"
 #include "sync/transport/mapped_snapshots.h"
@@ -46,9 +45,9 @@ void FramedSender::send(Shipment& shipment, int64_t credit, Deadline deadline) {
   if (shipment.more ? shipment.snapshot != nullptr : !shipment.chunks.empty())
     announce(shipment, frames);
   do {
-    send_deltas(shipment, frames);
+    send_coded_chunks(shipment, frames);
     if (!shipment.chunks.empty()) send_chunks(shipment, credit, frames, deadline);
-    shipment.deltas.clear();
+    shipment.coded_chunks.clear();
     shipment.chunks.clear();
   } while (shipment.more && shipment.more(shipment, before_waiting));
   frames.add(make_frame(Frame::kEnd, shipment.sequence));
@@ -59,9 +58,9 @@ void FramedSender::send(Shipment& shipment, int64_t credit, Deadline deadline) {
   seconds_taken_ = seconds_since(start);
 }
 
-// Deltas need no credit, because the engine only sets them aside for later.
-void FramedSender::send_deltas(const Shipment& shipment, FrameWriter& frames) {
-  for (const CodedChunk& delta : shipment.deltas) {
+// These need no credit, because the engine takes each as soon as it has read it.
+void FramedSender::send_coded_chunks(const Shipment& shipment, FrameWriter& frames) {
+  for (const CodedChunk& delta : shipment.coded_chunks) {
     const std::span<const std::byte> coded = delta.bytes();
     Frame frame = make_frame(Frame::kChunk, shipment.sequence,
                              {delta.slot, delta.offset, delta.size, std::ssize(coded)});
@@ -134,17 +133,9 @@ void FramedReceiver::decline(uint64_t sequence, Deadline deadline) {
 }
 
 void FramedReceiver::receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) {
-  std::once_flag failed;
-  std::exception_ptr failure;
-  in_parallel(std::min(sockets().size(), most_threads_), [&](size_t thread) {
-    try {
-      receive_on(thread, sequence, sink, deadline);
-    } catch (const std::exception&) {
-      std::call_once(failed, [&] { failure = std::current_exception(); });
-      abort();
-    }
-  });
-  if (failure) std::rethrow_exception(failure);
+  all_or_abort(
+      std::min(sockets().size(), most_threads_),
+      [&](size_t thread) { receive_on(thread, sequence, sink, deadline); }, [&] { abort(); });
 }
 
 // A sender that has credit may be busy with other workers for a while. So the thread commits to a

@@ -45,7 +45,7 @@ class FramedSender : public Sender {
 
  private:
   void send(Shipment& shipment, int64_t credit, Deadline deadline);
-  static void send_deltas(const Shipment& shipment, FrameWriter& frames);
+  static void send_coded_chunks(const Shipment& shipment, FrameWriter& frames);
   void await_capture(const Snapshot& snapshot, int64_t end, Deadline deadline) const;
   void send_chunks(const Shipment& shipment, int64_t& credit, FrameWriter& frames,
                    Deadline deadline);
@@ -66,7 +66,7 @@ class ChunkReader {
   virtual void take(FrameReader& frames, const Chunk& chunk) = 0;
   /// Reads what follows a kSource frame.
   virtual void take_source(FrameReader& /*frames*/, const Frame& /*frame*/) {
-    throw Error("a frame was damaged or out of order");
+    throw damaged_frame();
   }
   virtual void flush() {}
 };

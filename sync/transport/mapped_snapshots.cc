@@ -33,7 +33,7 @@ std::shared_ptr<MappedSnapshot> MappedSnapshots::receive_snapshot(Socket& socket
                                                                   Deadline deadline) {
   const auto [id, size, count, sequence, has_check_table] =
       socket.receive_value<SnapshotHeader>(deadline);
-  if (count > kMostPooled) throw Error("a frame was damaged or out of order");
+  if (count > kMostPooled) throw damaged_frame();
   std::vector<uint64_t> pooled(count);
   socket.receive(std::as_writable_bytes(std::span(pooled)), deadline);
   Fd file = socket.receive_descriptor(deadline);

@@ -1,7 +1,5 @@
 // The mixed transports. A rank and a worker that share a host use the near transport, and all other
 // pairs use the far one. The worker copies from both into its staging memory.
-#include <mutex>
-
 #include "sync/base/in_parallel.h"
 #include "sync/transport/transport.h"
 
@@ -29,17 +27,9 @@ class MixedReceiver final : public TransportReceiver {
   }
 
   void receive(uint64_t sequence, ChunkSink& sink, Deadline deadline) override {
-    std::once_flag failed;
-    std::exception_ptr failure;
-    in_parallel(parts_.size(), [&](size_t i) {
-      try {
-        parts_[i].receiver->receive(sequence, sink, deadline);
-      } catch (const std::exception&) {
-        std::call_once(failed, [&] { failure = std::current_exception(); });
-        abort();
-      }
-    });
-    if (failure) std::rethrow_exception(failure);
+    all_or_abort(
+        parts_.size(), [&](size_t i) { parts_[i].receiver->receive(sequence, sink, deadline); },
+        [&] { abort(); });
   }
 
   void release() override {
@@ -90,7 +80,7 @@ Transport mixed(std::string_view name, Placement placement) {
               },
           .describe = kFar().describe,
           .plan = kFar().plan,
-          .has_card = kFar().has_card,
+          .has_rdma_card = kFar().has_rdma_card,
           .near = kNear().name,
           .far = kFar().name};
 }

@@ -1,4 +1,5 @@
-// A snapshot is the buffer into which a trainer captures a version, and from which it is sent.
+// A snapshot is the buffer into which a trainer captures a version, and from which it is sent. A
+// worker that passes a version on sends from its staging buffer in the same way.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,6 @@
-// The interface by which a snapshot's bytes reach an engine. Each engine worker has one
+// The interface by which a snapshot's bytes reach an engine. Each engine worker has a
 // TransportReceiver, and each trainer rank has a Sender for each worker. Together they form a link.
+// With fan-out, a worker also has Senders to a worker of another engine.
 //
 // A link connects in these steps: `listen` on the worker, `dial` on each rank, `accept` on the
 // worker, then `join` on all. For each version, the ranks call `start` and `finish` while the
@@ -33,11 +34,11 @@ struct Shipment {
   std::vector<Chunk> chunks;
   /// The ids of the snapshots that the trainer may reuse. The engine can unmap all others.
   std::vector<uint64_t> pooled;
-  std::vector<CodedChunk> deltas;  // if the transport carries them
+  std::vector<CodedChunk> coded_chunks;  // only for a transport that carries deltas
   /// Set by one rank if several engines map the snapshot. See check_table.h.
   std::shared_ptr<const Fd> check_table;
   /// Set by a worker that passes chunks on as they arrive, if the transport fans out. It appends
-  /// the next chunks and deltas to a shipment, or returns false if there are no more. It calls
+  /// the next chunks to a shipment, or returns false if there are no more. It calls
   /// `before_waiting` if none are ready yet. Several senders may call it at once.
   using More = std::function<bool(Shipment& to, const std::function<void()>& before_waiting)>;
   More more;
@@ -234,7 +235,7 @@ struct Transport {
   Json (*plan)(const std::vector<Json>& ranks, const std::vector<Json>& workers) = nullptr;
   /// Set if the transport needs a network card of its own. Returns whether this host has one.
   /// "auto" tries such a transport only between hosts, and only if some rank has the card.
-  bool (*has_card)() = nullptr;
+  bool (*has_rdma_card)() = nullptr;
   /// For a mixed transport: the names of its two transports, for pairs on one host and for others.
   std::string_view near;
   std::string_view far;
@@ -244,10 +245,12 @@ struct Transport {
   bool carries_deltas() const { return placement != Placement::kGpu; }
 };
 
-/// The reason why "auto" skips NCCL for an engine that has a certificate.
-constexpr const char* kNcclDoesNotEncrypt =
-    "the engine has a certificate, and NCCL cannot encrypt. To send the weights in the clear all "
-    "the same, give transport=\"nccl\"";
+/// Returns the reason why "auto" skips that transport for an engine that has a certificate.
+inline std::string cannot_encrypt(std::string_view transport) {
+  return cat("the engine has a certificate, and ", transport,
+             " cannot encrypt. To send the weights in the clear all the same, give transport=\"",
+             transport, "\"");
+}
 
 Transport rdma_transport();
 Transport nccl_transport();

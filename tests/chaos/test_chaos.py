@@ -10,7 +10,7 @@ import pytest
 
 from world import FAULTS, PHASES, World, can_happen
 
-COUNT = int(os.environ.get("CHAOS_FAULTS", "69"))
+COUNT = int(os.environ.get("CHAOS_FAULTS", "72"))
 SEED = int(os.environ.get("CHAOS_SEED", "0"))
 WORLDS = list(itertools.product(("shm", "tcp"), ("flip", "copy", "in_place"), ("all", "1")))
 WORLDS += [("delta", "flip", "all"), ("delta", "copy", "1"), ("delta", "in_place", "all")]
@@ -18,6 +18,7 @@ WORLDS += [("rdma", "flip", "all"), ("rdma", "in_place", "1"), ("rdma", "copy", 
 WORLDS += [
     ("tcp", "flip", "1", "first"),
     ("tcp", "copy", "all", "last"),
+    ("tcp", "in_place", "1", "first"),
     ("delta", "copy", "1", "first"),
 ]
 WORLDS += [("delta", "flip", "1", "last"), ("rdma", "flip", "1", "last")]

@@ -51,7 +51,9 @@ TEST_P(FanOutOver, ReplicasWithAnySlicesGetFullVersionsAndDeltasForOneCopy) {
     std::vector<std::string> urls;
     for (int i = 0; i < 3; ++i) {
       Chance alike(seed);
-      const SwapMode swap = seed == 0 ? SwapMode::kFlip : SwapMode::kCopy;
+      const SwapMode swap = seed == 0                                         ? SwapMode::kFlip
+                            : seed == 3 && GetParam().transport.name == "tcp" ? SwapMode::kInPlace
+                                                                              : SwapMode::kCopy;
       urls.push_back(
           replicas.emplace_back(tensors, swap, ends().engine(), alike).coordinator().url());
     }

@@ -199,7 +199,7 @@ TEST(GpuPublisher, WithACertificateNcclIsTakenOnlyByName) {
   trainer.connect({.urls = {engine.url()}});
   const EngineReport report = trainer.deliver(1).engines[0];
   EXPECT_EQ(report.transport, "cuda_ipc");
-  EXPECT_EQ(report.notes.at(0), cat("nccl was passed over: ", kNcclDoesNotEncrypt));
+  EXPECT_EQ(report.notes.at(0), cat("nccl was passed over: ", cannot_encrypt("nccl")));
   uint8_t value = 1;
   for (const char* transport : {"nccl", "tcp"}) {
     trainer.connect({.urls = {engine.url()}, .transport = transport});

@@ -68,7 +68,7 @@ TEST_F(RdmaChoice, ASnapshotThatCannotBeRegisteredIsNamedAndTheNextVersionGoesAn
 }
 
 TEST_F(RdmaChoice, WithNoCardItIsNeitherTakenNorMentioned) {
-  if (rdma_transport().has_card()) GTEST_SKIP() << "this host has a card";
+  if (rdma_transport().has_rdma_card()) GTEST_SKIP() << "this host has a card";
   const EngineReport mixed = report_from({0, 1}, false);
   EXPECT_EQ(mixed.transport, "shm+tcp");
   EXPECT_EQ(mixed.backend, "");

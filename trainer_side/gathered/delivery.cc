@@ -96,7 +96,7 @@ void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
   });
   if (gather_failure) throw Error(*gather_failure);
   reports = reports_of_all(socket_group_, reports);
-  call.update->amend(
+  call.update->add_to_report(
       [&](Report& report) { std::ranges::move(reports, std::back_inserter(report.engines)); });
 }
 

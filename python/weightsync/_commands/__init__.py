@@ -105,6 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     push.add_argument(
         "--ignore-config", action="extend", type=lambda text: text.split(","), default=[]
     )
+    push.add_argument("--fan-out", action=argparse.BooleanOptionalAction)
     push.add_argument("--force", action="store_true")
     push.add_argument("--json", dest="as_json", action="store_true")
     push.add_argument("--token")

@@ -30,6 +30,7 @@ def run(
     token: str | None,
     timeout: float,
     drain_timeout: float | None = None,
+    fan_out: bool | None = None,
 ) -> None:
     with contextlib.closing(Spill(Path(tempfile.gettempdir()), "sending")) as spill:
         with convert.errors_of(f"push {folder} with {adapter}"):
@@ -38,6 +39,7 @@ def run(
             step = _step_of(added)
         options = {"engines": urls, "transport": transport, "token": token, "timeout": timeout}
         options["drain_timeout"] = drain_timeout
+        options["fan_out"] = "auto" if fan_out is None else fan_out
         try:
             with convert.make_publisher(
                 spill, model, force, ignore_config=ignore_config, **options

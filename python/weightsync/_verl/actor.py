@@ -1,6 +1,8 @@
 """One of verl's actor workers, as a trainer rank."""
 
 import contextlib
+import dataclasses
+import logging
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -20,6 +22,7 @@ from weightsync._remote.store import Store
 from weightsync._trainer.callbacks import checked_options
 from weightsync._trainer.full_tensors import full_tensors
 from weightsync._trainer.publisher import Publisher
+from weightsync._trainer.update import Report
 from weightsync._verl.host_copy import Layout
 
 # The options that apply to a colocated engine too.
@@ -34,7 +37,9 @@ class Actor:
         self._engine = engine = worker.actor.engine
         dtype = getattr(torch, worker.config.rollout.dtype)
         self._options = checked_options({"dtype": dtype, "timeout": _VERLS_TIMEOUT, **options})
-        self._checkpoints = self._options["checkpoints"] = _checkpoints_in(options)
+        self._checkpoints = self._options["checkpoints"] = _checkpoints_in(
+            options, engine.model_config
+        )
         if isinstance(store := options.get("store"), Mapping):
             self._options["store"] = Store(**store)
         self._model = _model_of(engine, self._options)
@@ -42,6 +47,7 @@ class Actor:
         self._urls: list[str] = []
         self._layout: Layout = {}
         self._step, self._token = 0, ""
+        self._logged: set[str] = set()
         # For a colocated engine, verl's worker wakes the engine, and feeds it from this method.
         engine.get_per_tensor_param = self._whole_tensors
 
@@ -91,13 +97,22 @@ class Actor:
                 self._publisher, self._urls = Publisher(self._model, **self._options | own), urls
                 Ranks(self._publisher._ranks).run_on_rank_zero(self._continue_the_run)
             # verl never closes a backend, so a save and its uploads must end before the run can.
-            self._publisher.publish(self._step).wait()
+            self._log_transports(self._publisher.publish(self._step).wait())
             # A colocated engine needs the GPU memory, but a store's next delta needs the snapshot.
             if is_colocated and not self._options.get("store"):
                 self._publisher.release()
             if uploads := self._publisher._saving.uploads:
                 uploads.wait()
                 uploads.check()
+
+    def _log_transports(self, report: Report) -> None:
+        """verl's users see no report, and by default no log message below a warning."""
+        for engine in report.engines if torch.distributed.get_rank() == 0 else ():
+            way = ", with ".join(filter(None, (engine.transport, engine.backend)))
+            text = "; ".join((f"the weights reach {engine.name} over {way}", *engine.notes))
+            if text not in self._logged:
+                self._logged.add(text)
+                logging.getLogger("weightsync").warning("%s", text)
 
     def _continue_the_run(self) -> None:
         if self._checkpoints is not None:
@@ -109,7 +124,7 @@ class Actor:
             publisher.close()
 
 
-def _checkpoints_in(options: Mapping[str, Any]) -> Checkpoints | None:
+def _checkpoints_in(options: Mapping[str, Any], config: Any) -> Checkpoints | None:
     given = options.get("checkpoints")
     if not (given is None or isinstance(given, Checkpoints)):
         given = Checkpoints(**given) if isinstance(given, Mapping) else Checkpoints(given)
@@ -118,7 +133,9 @@ def _checkpoints_in(options: Mapping[str, Any]) -> Checkpoints | None:
             'verl does not tell weightsync when the run ends, so final and register="final" would '
             "have no effect. Choose an `every` that divides the number of steps"
         )
-    return given
+    if given is None or given.tokenizer or given.processor:
+        return given
+    return dataclasses.replace(given, tokenizer=config.tokenizer, processor=config.processor)
 
 
 def _model_of(engine: Any, options: Mapping[str, Any]) -> Model:

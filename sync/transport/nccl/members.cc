@@ -83,7 +83,7 @@ Json plan_communicator(const std::vector<Json>& ranks, const std::vector<Json>& 
   plan.size = static_cast<int>(members.size());
   if (plan.member_workers == 0) throw Error("the engine has not described its NCCL");
   if (members.front().wants_encryption && members.back().wants_encryption)
-    throw Error(kNcclDoesNotEncrypt);
+    throw Error(cannot_encrypt("nccl"));
   require_one_version(members);
   require_own_gpus(members);
   plan.id = gpu::nccl::new_id();  // last, because NCCL then waits for the members on a thread

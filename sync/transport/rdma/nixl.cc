@@ -152,9 +152,9 @@ struct Agent::State {
   Owned handle{nullptr, api().destroy_agent};
 };
 
-Agent::Agent(bool is_read) : state_(std::make_unique<State>()) {
+Agent::Agent(Role role) : state_(std::make_unique<State>()) {
   const RdmaDevices devices = require();
-  const AgentConfig config{.has_progress_thread = is_read};
+  const AgentConfig config{.has_progress_thread = role == kSource};
   state_->handle = make_owned(api().destroy_agent, "start", [&](Handle* made) {
     return api().create_agent(("weightsync-" + random_key()).c_str(), &config, made);
   });

@@ -30,8 +30,9 @@ struct Address {
 /// it has posted writes any more. Thread-safe.
 class Agent {
  public:
-  /// An agent that `is_read` has a thread, which answers its peers while they connect.
-  explicit Agent(bool is_read);
+  /// The source of reads has a thread, which answers its peers while they connect.
+  enum Role : uint8_t { kSource, kReader };
+  explicit Agent(Role role);
   ~Agent();
   Agent(const Agent&) = delete;
   Agent& operator=(const Agent&) = delete;

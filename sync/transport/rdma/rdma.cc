@@ -23,14 +23,10 @@ Json plan_rdma(const std::vector<Json>& ranks, const std::vector<Json>& workers)
   std::vector<RdmaMember> members = rdma_members(ranks);
   const RdmaMember first = members.front();
   std::ranges::copy(rdma_members(workers), std::back_inserter(members));
-  if (first.is_strict && members.back().is_strict) {
-    throw Error(
-        "the engine has a certificate, and RDMA cannot encrypt. To send the weights in the clear "
-        "all the same, give transport=\"rdma\"");
-  }
+  if (first.is_auto && members.back().has_certificate) throw Error(cannot_encrypt("rdma"));
   RdmaDevices all = first.devices;
-  for (const auto& [host, devices, is_strict] : members) {
-    if (first.is_strict && devices.kind != RdmaDevices::kCard)
+  for (const auto& [host, devices, is_auto, has_certificate] : members) {
+    if (first.is_auto && devices.kind != RdmaDevices::kCard)
       throw Error(cat(host, " has no RDMA card, but only ", devices.backend()));
     if ((devices.kind == RdmaDevices::kLoopback) != (all.kind == RdmaDevices::kLoopback)) {
       throw Error(cat(host, " has ", devices.backend(), ", but ", first.host, " has ",
@@ -57,7 +53,7 @@ Transport rdma_transport() {
             return RdmaMember{host_name(), nixl::require(), !rank.is_named};
           },
           .plan = plan_rdma,
-          .has_card = [] { return rdma_devices().kind == RdmaDevices::kCard; }};
+          .has_rdma_card = [] { return rdma_devices().kind == RdmaDevices::kCard; }};
 }
 
 }  // namespace weightsync

@@ -29,10 +29,10 @@ constexpr int64_t kRdmaProbeBytes = 4096;
 struct RdmaMember {
   std::string host;
   RdmaDevices devices;
-  /// For a rank: the user has not named the transport. For a worker: it has a certificate.
-  bool is_strict = false;
+  bool is_auto = false;          // for a rank: the user has not named the transport
+  bool has_certificate = false;  // for a worker
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaMember, host, devices, is_strict)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaMember, host, devices, is_auto, has_certificate)
 
 std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine);
 std::unique_ptr<Sender> dial_rdma(const Endpoint& rank, const std::string& address,

@@ -20,7 +20,7 @@ constexpr double kProbeSeconds = 15;
 
 RdmaSource read_source(FrameReader& frames, const Frame& frame) {
   if (frame.kind != Frame::kSource || frame.chunk.size <= 0 || frame.chunk.size > kLargestMetadata)
-    throw Error("a frame was damaged or out of order");
+    throw damaged_frame();
   RdmaSource source{.metadata = std::string(frame.chunk.size, '\0')};
   frames.read(std::as_writable_bytes(std::span(&source.address, 1)));
   frames.read(std::as_writable_bytes(std::span(source.metadata)));
@@ -65,7 +65,7 @@ struct KnownSnapshot {
 // All that a receiver keeps from one version to the next. A thread uses only its own buffers, and
 // the snapshots of its own senders.
 struct ReadState {
-  nixl::Agent agent{false};
+  nixl::Agent agent{nixl::Agent::kReader};
   std::array<ReadBuffers, kReadingThreads> on_host;
   std::array<ReadBuffers, kReadingThreads> on_gpu;
   std::map<const Socket*, std::list<KnownSnapshot>> snapshots;  // the last used first
@@ -107,7 +107,7 @@ class RdmaChunkReader final : public ChunkReader {
       : state_(state), incoming_(incoming), device_(device) {}
 
   void take_source(FrameReader& frames, const Frame& frame) override {
-    if (snapshot_ != nullptr) throw Error("a frame was damaged or out of order");
+    if (snapshot_ != nullptr) throw damaged_frame();
     snapshot_ = &state_.snapshot_of(incoming_.socket, read_source(frames, frame));
     buffers_ = &state_.buffers_for(incoming_.thread, device_);
   }
@@ -240,8 +240,13 @@ class RdmaReceiver final : public FramedReceiver {
 }  // namespace
 
 std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine) {
-  return std::make_unique<RdmaReceiver>(
-      engine, RdmaMember{host_name(), nixl::require(), engine.certificate != nullptr});
+  RdmaMember own{.host = host_name(), .has_certificate = engine.certificate != nullptr};
+  try {
+    own.devices = nixl::require();
+  } catch (const Error& error) {
+    throw restated(error, "the engine cannot use it, as ");
+  }
+  return std::make_unique<RdmaReceiver>(engine, std::move(own));
 }
 
 }  // namespace weightsync

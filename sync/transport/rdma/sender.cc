@@ -29,7 +29,7 @@ class ExposedMemory {
   }
 
  private:
-  nixl::Agent agent_{true};
+  nixl::Agent agent_{nixl::Agent::kSource};
   RdmaSource source_;
 };
 

@@ -113,7 +113,7 @@ def test_a_replica_passes_chunks_on_before_it_has_the_whole_version(chain):
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("fault", ["dies", "stalls"])
 def test_only_the_replica_after_a_failed_one_turns_to_the_trainer(chain, stack, victim, fault):
-    model, publisher, replicas, urls = chain(4, require=3, timeout=4)
+    model, publisher, replicas, urls = chain(4, ["in_place", None][victim], require=3, timeout=4)
     publish(publisher, model, 1, replicas)
     failing, has_ended = replicas.pop(victim), threading.Event()
     stack.callback(has_ended.set)
@@ -124,11 +124,12 @@ def test_only_the_replica_after_a_failed_one_turns_to_the_trainer(chain, stack, 
 
     failing.halfway(fail)
     report = publish(publisher, model, 2, replicas)
-    assert list(report.left_behind) == [urls.pop(victim)] and failing.receiver.version == 1
+    assert list(report.left_behind) == [urls.pop(victim)] and failing.receiver.version != 2
+    assert "https" not in report.left_behind[failing.url]
     assert sources(report) == ([None, urls[0]] if victim == 0 else [None, None]) + [urls[1]]
     if fault == "dies":
         assert report.engines[victim].notes == (
-            f"the sender has served it, as {failing.url} failed to",
+            f"it got the version directly, as {failing.url} failed to pass it on",
         )
     assert sources(publish(publisher, model, 3, replicas)) == [None, *urls[:2]]
 
@@ -154,6 +155,15 @@ def test_a_delta_that_starts_again_is_applied_once_by_an_engine_with_a_loader(st
     assert 0 < report.bytes_sent < BYTES / 10
 
 
+def test_the_version_after_a_rollback_leaves_the_trainer_once(chain):
+    model, publisher, replicas, urls = chain(3, delta=True)
+    for step in (1, 2):
+        publish(publisher, model, step, replicas)
+    assert [replica.receiver.rollback() for replica in replicas] == [1, 1, 1]
+    report = publish(publisher, model, 3, replicas)
+    assert BYTES < report.bytes_sent < 1.1 * BYTES and sources(report) == [None, *urls[:2]]
+
+
 def test_no_replica_commits_unless_all_have_staged(chain):
     model, publisher, replicas, _ = chain(3, timeout=4)
     publish(publisher, model, 1, replicas)
@@ -163,8 +173,8 @@ def test_no_replica_commits_unless_all_have_staged(chain):
     assert [replica.receiver.version for replica in replicas] == [1, 1, 1]
 
 
-def test_bytes_that_are_damaged_between_peers_are_never_served(chain):
-    model, publisher, replicas, urls = chain(3)
+def test_bytes_that_are_damaged_between_peers_are_never_served(chain, swap):
+    model, publisher, replicas, urls = chain(3, swap)
     publish(publisher, model, 1, replicas)
 
     def damage(data):
@@ -175,7 +185,7 @@ def test_bytes_that_are_damaged_between_peers_are_never_served(chain):
 
     replicas[1].halfway(damage)
     report = publish(publisher, model, 2, replicas)
-    assert [engine.bytes_sent for engine in report.engines] == [BYTES] * 3
+    assert [engine.bytes_sent for engine in report.engines] == [BYTES, BYTES, 0]
     assert "wrong values from its peer" in report.engines[2].notes[0]
     assert sources(publish(publisher, model, 3, replicas)) == [None, *urls[:2]]
 
@@ -225,9 +235,19 @@ def test_a_late_joiner_is_served_by_the_trainer_if_its_peer_has_drifted(chain, s
     assert_same(late.model, model)
 
 
+@pytest.mark.parametrize("flag", ["--fan-out", "--no-fan-out"])
+def test_push_fans_out_if_it_is_told_to(stack, tmp_path, flag):
+    with weightsync.Publisher(model := weights(0), checkpoints=tmp_path) as publisher:
+        publisher.save(1)
+    first, second = (Replica(stack, number) for number in range(2))
+    done = outside.run("push", tmp_path / "latest", first.url, second.url, "--transport=tcp", flag)
+    assert (f"(from {first.url} over tcp" in done.stdout) == (flag == "--fan-out")
+    assert_same(second.model, model)
+
+
 def test_engines_that_cannot_be_in_a_chain_say_why(chain):
     for options, cause in [
-        ({"swap": "in_place"}, "an engine that swaps in place"),
+        ({"swap": "in_place", "transport": "rdma"}, "an engine that swaps in place, over rdma"),
         ({"transport": "shm"}, "the transport shm"),
     ]:
         model, publisher, replicas, _ = chain(2, **options)

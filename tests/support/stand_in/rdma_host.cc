@@ -11,9 +11,11 @@
 namespace weightsync {
 namespace {
 
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization, concurrency-mt-unsafe): before `main`
-const int kIsSetUp =
-    (nixl::set_package_folders({PACKAGE_FOLDER}), setenv("UCX_NET_DEVICES", "lo", 0));
+bool set_up_nixl() {
+  nixl::set_package_folders({PACKAGE_FOLDER});
+  return setenv("UCX_NET_DEVICES", "lo", 0) == 0;  // NOLINT(concurrency-mt-unsafe): before `main`
+}
+const bool kIsSetUp = set_up_nixl();  // NOLINT(bugprone-throwing-static-initialization)
 
 std::atomic<bool> pretends_card = false;
 std::atomic<size_t> largest_registration = SIZE_MAX;

@@ -46,7 +46,7 @@ TEST(Chains, HoldEachReplicaOnceAndEnterEachHostOnce) {
       const Locality host = chance.between(0, 5);
       replicas.push_back(
           {cat(chance.between(0, 2)), cat("host", host), cat(chance.between(0, 1 << 30)), {host}});
-      kinds.insert(replicas.back().kind);
+      kinds.insert(replicas.back().payload_key);
     }
     const auto chains = chains_for(replicas, 1, true);
     EXPECT_EQ(chains.size(), kinds.size());
@@ -55,7 +55,8 @@ TEST(Chains, HoldEachReplicaOnceAndEnterEachHostOnce) {
       std::set<std::string> entered;
       for (size_t i = 0; i < chain.size(); ++i) {
         const Replica& replica = replicas[chain[i]];
-        EXPECT_TRUE(seen.insert(chain[i]).second && replica.kind == replicas[chain[0]].kind);
+        EXPECT_TRUE(seen.insert(chain[i]).second &&
+                    replica.payload_key == replicas[chain[0]].payload_key);
         EXPECT_TRUE(entered.insert(replica.host).second ||
                     replica.host == replicas[chain[i - 1]].host);
         EXPECT_LT(stall_timeout_for(i, chain.size(), 60),

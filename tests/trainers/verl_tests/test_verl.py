@@ -48,6 +48,7 @@ def run(tmp_path_factory):
         )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     found = json.loads((results / "found.json").read_text())
+    found["said"] = done.stdout + done.stderr
     return types.SimpleNamespace(model=model, results=results, **found)
 
 
@@ -90,6 +91,15 @@ def test_a_colocated_engine_is_woken_and_gets_the_merged_weights(run, rank):
 def test_a_checkpoint_computes_what_the_trainer_does(run, step):
     folder = run.results / "ckpt" / f"step-{step}"
     assert_computes(transformers.AutoModelForCausalLM.from_pretrained(folder), run, step)
+
+
+def test_a_checkpoint_has_verls_tokenizer(run):
+    assert transformers.AutoTokenizer.from_pretrained(run.results / "ckpt/step-1")("a").input_ids
+    assert (run.results / "ckpt/step-1/tokenizer_config.json").exists()
+
+
+def test_the_log_names_the_transport(run):
+    assert "the weights reach http://" in run.said
 
 
 def test_a_job_that_restarts_at_an_earlier_step_continues_the_folders_run(run):

@@ -97,7 +97,8 @@ class Vllm final : public Server {
   DirectRoute direct_route(const RouteOptions& options) override {
     require_takes_broadcasts();
     if (!options.device.is_gpu()) throw Error("the trainer's model is on the CPU");
-    if (http().address.is_secure && options.transport != "nccl") throw Error(kNcclDoesNotEncrypt);
+    if (http().address.is_secure && options.transport != "nccl")
+      throw Error(cannot_encrypt("nccl"));
     const int gpu = options.device.index;
     require_nccl_peer(
         info_, {gpu::nccl::version(), gpu, is_loopback(numeric_address(http().address.host))});
