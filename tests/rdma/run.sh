@@ -36,14 +36,15 @@ make_initramfs() {
 }
 
 [[ -d $guest/kernel ]] || fetch_kernel
-suite='Rdma*:Each/Transports.*rdma*:Each/FanOutOver.*rdma_cpu*'
+suite='RdmaLink.*:RdmaChoice.With*:Each/Transports.*rdma*:Each/FanOutOver.*rdma_cpu*'
 # The system's driver for Soft-RoCE must register with the libibverbs in NIXL's wheel.
 mkdir -p "$guest/lib"
 ln -sf "$PWD"/.venv/lib/python*/site-packages/nixl_cu13.libs/libibverbs-* "$guest/lib/libibverbs.so.1"
-make_initramfs env LD_LIBRARY_PATH="$guest/lib" build/tests/weightsync_tests --gtest_color=no "--gtest_filter=$suite" "$@"
+make_initramfs env LD_LIBRARY_PATH="$guest/lib:/usr/lib/x86_64-linux-gnu/libibverbs" \
+  build/tests/weightsync_tests --gtest_color=no "--gtest_filter=$suite" "$@"
 timeout --foreground 1800 qemu-system-x86_64 -accel tcg -cpu max,-avx2,-avx -smp 2 -m 4G -nic none \
   -nographic -monitor none -no-reboot -kernel "$guest"/kernel/boot/vmlinuz-* \
   -initrd "$guest/initramfs.cpio" -append 'console=ttyS0 quiet panic=-1' \
   -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
-  </dev/null | tr -d '\r' | sed -n '/^The guest has started/,$p' | tee "$guest/log"
+  </dev/null | sed -un 's/\r//; /^The guest has started/,$p' | tee "$guest/log"
 grep -qx 'The tests have passed over Soft-RoCE' "$guest/log"

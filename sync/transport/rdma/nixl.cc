@@ -146,7 +146,7 @@ Address Address::of(const Memory& memory) {
 }
 
 struct Agent::State {
-  std::mutex mutex;
+  std::mutex mutex;  // around every call; ThreadSanitizer does not see NIXL's own lock
   std::map<std::string, int> peers;                 // how often each was added
   std::vector<std::shared_ptr<Memory>> registered;  // outlives `handle`
   Owned handle{nullptr, api().destroy_agent};
@@ -188,6 +188,7 @@ void Agent::register_memory(std::shared_ptr<Memory> memory) {
 }
 
 std::string Agent::metadata() const {
+  const std::lock_guard lock(state_->mutex);
   void* data = nullptr;
   size_t size = 0;
   checked(api().local_metadata(state_->handle.get(), &data, &size), "describe its memory");
@@ -214,25 +215,30 @@ void Agent::remove_peer(const std::string& name) {
 
 Read::Read(Agent& agent, const std::string& peer, const Address& from, const Address& to,
            std::span<const ReadRange> ranges)
-    : agent_(agent.state_->handle.get()) {
-  checked(api().create_request(agent_, kReadOperation, list_of(to, ranges, &ReadRange::to).get(),
-                               list_of(from, ranges, &ReadRange::from).get(), peer.c_str(),
-                               &request_, nullptr),
+    : agent_(*agent.state_) {
+  const std::lock_guard lock(agent_.mutex);
+  checked(api().create_request(
+              agent_.handle.get(), kReadOperation, list_of(to, ranges, &ReadRange::to).get(),
+              list_of(from, ranges, &ReadRange::from).get(), peer.c_str(), &request_, nullptr),
           "prepare a read over its connection");
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): the library is loaded by now
 Read::~Read() {
-  api().release_request(agent_, request_);
+  const std::lock_guard lock(agent_.mutex);
+  api().release_request(agent_.handle.get(), request_);
   api().destroy_request(request_);
 }
 
 void Read::post() {
-  checked(api().post(agent_, request_, nullptr), "read over its connection");
+  const std::lock_guard lock(agent_.mutex);
+  checked(api().post(agent_.handle.get(), request_, nullptr), "read over its connection");
 }
 
 bool Read::is_done() {
-  return checked(api().status(agent_, request_), "read over its connection") != kInProgress;
+  const std::lock_guard lock(agent_.mutex);
+  return checked(api().status(agent_.handle.get(), request_), "read over its connection") !=
+         kInProgress;
 }
 
 }  // namespace weightsync::nixl

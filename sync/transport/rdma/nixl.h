@@ -67,7 +67,7 @@ class Read {
   bool is_done();
 
  private:
-  void* agent_;
+  Agent::State& agent_;
   void* request_ = nullptr;
 };
 

@@ -54,7 +54,7 @@ def test_push_and_rollback_print_json(receive, publish_to, tmp_path):
         size = sum(p.nbytes for p in trainer.parameters())
         assert (served["url"], served["version"], served["bytes_sent"]) == (url, step, size)
     (served,) = json.loads(outside.run("rollback", url, "--json").stdout)
-    assert served == {"url": url, "version": 1, "transport": None, "bytes_sent": 0}
+    assert served == {"url": url, "version": 1, "transport": None, "bytes_sent": 0, "source": None}
 
 
 def test_only_a_terminal_shows_progress_and_it_is_wiped():

@@ -29,7 +29,7 @@ def test_it_foretells_the_publish_and_sends_nothing(receive, publish_to, transpo
     assert told.merges == dict.fromkeys(adapted, f"LoRA of rank 3 and scale {7 / 3:g}")
     size = sum(p.nbytes for p in engine.parameters())
     assert told.memory_bytes == pytest.approx(size * (2 if transport == "shm" else 1), rel=0.03)
-    assert f"{receiver.url} gets {size / 1e3:.1f} kB over {transport}." in str(told)
+    assert f"{receiver.url} gets {size / 1e3:.1f} kB over {transport}" in str(told)
 
     ((planned,), (sent,)) = told.engines, publisher.publish(1).wait().engines
     assert (planned.transport, planned.bytes_sent) == (sent.transport, sent.bytes_sent)
