@@ -27,7 +27,7 @@ void fuzz(std::string_view input) {
   for (std::string call, text; lines >> call && std::getline(lines, text);) {
     may_refuse([&] {
       Json body = parse_json(text, "the request");
-      if (call == "dial_peer") continue;  // it would dial the address in the input
+      if (call == "dial_peer") return;  // it would dial the address in the input
       if (!body.is_object() || !coordinator->has_call(call, true) || call == "offer_download")
         return;
       body["timeout"] = 0;
