@@ -94,8 +94,9 @@ std::byte* map(int device, int64_t size, const Fd& file) {
 void unmap(int /*device*/, std::byte* data, int64_t size) noexcept {
   const std::lock_guard lock(space().mutex);
   space().blocks.erase(data);
-  if (mmap(data + kRegion, size + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) ==
-      MAP_FAILED)
+  // With the same flags as its neighbours, the range merges with them, and counts as no mapping.
+  if (mmap(data + kRegion, size + 1, PROT_NONE,
+           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) == MAP_FAILED)
     stand_in::breach("it cannot release memory");
 }
 
