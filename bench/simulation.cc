@@ -102,7 +102,7 @@ Model shards_of(Model model, int rank, std::vector<float>& values) {
 void run_rank(const std::function<Workload()>& workload, int rank, int ranks, Board& board) {
   std::vector<float> values;
   ModelSource describe = [&] { return shards_of(workload().model, rank, values); };
-  describe.guard = [] { return AddressUpdate(); };
+  describe.refresh = [] { return AddressUpdate(); };
   await_condition([&] { return board.is_listening.load(); });
   const std::string url = board.url.data();
   set_control_port(std::stoi(url.substr(url.rfind(':') + 1)));

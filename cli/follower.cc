@@ -25,27 +25,17 @@ std::string sizes_and_times_in(const Path& checkpoint) {
   return dump_json(files);
 }
 
-bool is_from_trainer(const std::string& version_id, const std::string& trainer) {
-  return version_id.starts_with(trainer + "-");
-}
-
-bool is_by_fenced_trainer(const std::string& version_id, const Json& status) {
-  const Json& holder = status.at("trainer");
-  return !holder.is_null() && std::ranges::any_of(holder.at("replaces"), [&](const Json& trainer) {
-    return is_from_trainer(version_id, trainer);
-  });
+// See Version::id.
+std::string trainer_in(const std::string& version_id) {
+  return version_id.substr(0, version_id.find('-'));
 }
 
 // Returns whether the relay has, or may have, a newer version from a trainer. That can hold even
 // after the trainer has gone.
 bool is_outdated(const std::string& version_id, const Json& relay) {
-  if (relay.at("trainer_connected") == true || is_by_fenced_trainer(version_id, relay)) return true;
-  const VersionOrder sent = relay.at("order");
-  if (!is_from_trainer(version_id, sent.trainer)) return false;
-  const uint64_t sequence = std::stoull(version_id.substr(sent.trainer.size() + 1));
-  // A relay that has restarted needs the served version again, for engines that catch up.
-  const bool holds_it = sent.overrides > 0 || !relay.at("version").is_null();
-  return sequence < sent.sequence || (sequence == sent.sequence && holds_it);
+  const uint64_t sequence = std::strtoull(&version_id[version_id.find('-') + 1], nullptr, 10);
+  return relay.at("trainer_connected") == true ||
+         novelty_for(relay, trainer_in(version_id), sequence) != Novelty::kNew;
 }
 
 // Returns whether serving a checkpoint that existed before the relay started would undo what the
@@ -55,7 +45,7 @@ bool would_roll_back(const CheckpointMetadata& metadata, const Json& engine) {
   const Json& rolled_back = engine.at("rolled_back");
   if (!rolled_back.is_null() && rolled_back.at("version") == metadata.step) return true;
   if (engine.at("version").is_null()) return false;
-  if (is_by_fenced_trainer(metadata.version_id, engine)) return true;
+  if (has_fenced(engine, trainer_in(metadata.version_id))) return true;
   if (engine["version"] != metadata.step) return engine["version"] > metadata.step;
   const bool was_pushed = engine.at("order").at("overrides") > 0;  // perhaps in another dtype
   return !was_pushed && !is_same_version(engine, metadata.step, metadata.version_id);

@@ -53,7 +53,9 @@ weightsync_test(
   server_side/http/connections_test.cc sync/net/socket_test.cc sync/net/tls_test.cc sync/protocol/messages_test.cc
   trainer_side/capture/capture_test.cc sync/delivery/catch_up_policy_test.cc
   trainer_side/checkpoint/policy_test.cc trainer_side/checkpoint/saves_test.cc
-  sync/transport/rdma_test.cc trainer_side/rdma_choice_test.cc sync/delivery/chains_test.cc sync/transport/many_workers_test.cc trainer_side/nccl_order_test.cc
+  sync/transport/rdma_test.cc trainer_side/rdma_choice_test.cc sync/delivery/chains_test.cc
+  sync/delivery/quorum_test.cc sync/protocol/version_order_test.cc
+  sync/transport/many_workers_test.cc trainer_side/nccl_order_test.cc
   trainer_side/fleet_test.cc trainer_side/decisions_test.cc trainer_side/gpu_faults_test.cc trainer_side/gathered/stock_test.cc)
 target_link_libraries(weightsync_tests PRIVATE weightsync_device_tests weightsync_stand_in OpenSSL::SSL)
 weightsync_unite(weightsync_tests)

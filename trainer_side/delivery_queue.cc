@@ -9,7 +9,7 @@ namespace {
 void end_as_skipped(DeliveryQueue::QueuedDelivery job) {
   job.transaction.reset();
   if (!job.update) return;
-  job.update->add_to_report([](Report& report) { report.skipped = true; });
+  job.update->amend([](Report& report) { report.skipped = true; });
   job.update->finish(Update::kServing, std::nullopt);
 }
 
@@ -89,7 +89,7 @@ void DeliveryQueue::run(QueuedDelivery job) {
     Report done = transaction->deliver(*socket_group_);
     note_absences(done, job.step);
     if (on_delivered) on_delivered(transaction->delivery());
-    job.update->add_to_report([&](Report& report) {
+    job.update->amend([&](Report& report) {
       report.engines = std::move(done.engines);
       report.left_behind = std::move(done.left_behind);
       report.phases.merge(done.phases);

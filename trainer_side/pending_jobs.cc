@@ -26,7 +26,7 @@ std::shared_future<Version> PendingJobs::check_digests(const PublishCall& call,
       refusal = refusal_of(*each.captured, version.step);
       if (!refusal) version.digest = each.captured->tensors->digest_of(each.captured->digests());
     }
-    update->add_to_report([&](Report& report) { report.version_id = version.id(); });
+    update->amend([&](Report& report) { report.version_id = version.id(); });
     known->set_value(version);
     if (ends_serving) update->finish(Update::kServing, is_saved ? std::nullopt : refusal);
   };

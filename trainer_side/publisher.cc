@@ -249,8 +249,7 @@ std::optional<Error> Publisher::plan(PublishCall& call, bool delivers) {
       gathered_.require_fit(*call.global);
       if (!call.is_queued) fleet_->connect(*call.global);
     });
-    call.update->add_to_report(
-        [&](Report& report) { report.phases["connect"] = seconds_since(start); });
+    call.update->amend([&](Report& report) { report.phases["connect"] = seconds_since(start); });
   }
   call.sends = delivers && !failure;
   if (is_taken || call.only_checks) fleet_->plan(call);
@@ -309,7 +308,7 @@ std::vector<CaptureResult> Publisher::capture_while_sending(PublishCall& call,
   const HeldVersion& captured = *results.front().captured;
   Version version = call.label;
   version.digest = captured.tensors->digest_of(captured.digests());
-  call.update->add_to_report([&](Report& report) { report.version_id = version.id(); });
+  call.update->amend([&](Report& report) { report.version_id = version.id(); });
   checked.set_value(std::move(version));
   return results;
 }
@@ -356,7 +355,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
       throw Error(*serving);
   }
 
-  call.update->add_to_report([&](Report& report) { report.step = call.header.step; });
+  call.update->amend([&](Report& report) { report.step = call.header.step; });
   if (!sends_early) {
     call.label = {call.header.step, incarnation_, ++sequence_};
     const bool is_saved =
@@ -376,7 +375,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   if (due.checkpoint) hand_over(Update::kSaved);
   saver_.note(call.header.step, save_args, due);
   last_ = std::move(last);
-  call.update->add_to_report([&](Report& report) {
+  call.update->amend([&](Report& report) {
     const auto connected = report.phases.find("connect");
     report.capture_seconds = call.update->elapsed();
     report.phases["capture"] = report.capture_seconds - waited -
@@ -388,7 +387,7 @@ void Publisher::capture_and_hand_over(PublishCall& call, double waited) {
   if (decision.delivers) hand_over(Update::kServing);
   if (!options_.snapshot || !options_.receivers.empty()) fleet_->wait();
   const double seconds = call.update->elapsed();
-  call.update->add_to_report([&](Report& report) { report.capture_seconds = seconds; });
+  call.update->amend([&](Report& report) { report.capture_seconds = seconds; });
 }
 
 Preview Publisher::preview(const ModelSource& source) {

@@ -1,5 +1,5 @@
 // A record of all that a walk of a model depends on, which is many times quicker to check than the
-// walk is. weightsync/_model/guard.py says what is recorded of each class.
+// walk is. weightsync/_model/fingerprints.py says what is recorded of each class.
 //
 // A fingerprint keeps no module or tensor alive. It finds them again from the root at each check,
 // and reads them again, so it does no harm if a new object has the address of an old one.

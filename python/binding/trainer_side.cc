@@ -16,7 +16,7 @@ using namespace trainer_side;
 ModelSource to_model_source(nb::handle description) {
   ModelSource source = to_factory<Model>(description);
   if (nb::cast<bool>(description.attr("has_fingerprint")))
-    source.guard = to_callback<std::optional<AddressUpdate>>(description.attr("refresh"));
+    source.refresh = to_callback<std::optional<AddressUpdate>>(description.attr("refresh"));
   return source;
 }
 

@@ -3,8 +3,8 @@
 namespace weightsync::server_side {
 
 ForwardingSink::ForwardingSink(Staging& staging, PeerSender* downstream, uint64_t sequence,
-                               Deadline deadline, LastProgress* progress)
-    : staging_(staging), progress_(progress) {
+                               Deadline deadline, LastProgress* peer_progress)
+    : staging_(staging), peer_progress_(peer_progress) {
   if (downstream == nullptr) return;
   WeightBuffer* buffer = staging.buffer();
   if (buffer != nullptr && !buffer->snapshot) {
@@ -24,7 +24,7 @@ ForwardingSink::~ForwardingSink() {
 
 void ForwardingSink::count(const Chunk& chunk) {
   bytes_ += chunk.size;
-  if (progress_ != nullptr) progress_->note();
+  if (is_from_peer()) peer_progress_->note();
 }
 
 void ForwardingSink::note_landed(const Chunk& chunk) {

@@ -13,10 +13,10 @@ namespace weightsync::server_side {
 /// passes on makes one shipment, which ends with this object.
 class ForwardingSink final : public ChunkSink {
  public:
-  /// `downstream` may be null. `deadline` is for the shipment to it. `progress` is set if the
+  /// `downstream` may be null. `deadline` is for the shipment to it. `peer_progress` is set if the
   /// chunks come from a peer, and then notes each chunk.
   ForwardingSink(Staging& staging, PeerSender* downstream, uint64_t sequence, Deadline deadline,
-                 LastProgress* progress = nullptr);
+                 LastProgress* peer_progress = nullptr);
   ~ForwardingSink() override;
   ForwardingSink(const ForwardingSink&) = delete;
   ForwardingSink& operator=(const ForwardingSink&) = delete;
@@ -32,7 +32,7 @@ class ForwardingSink final : public ChunkSink {
   void take_delta(const Chunk& chunk, int64_t coded_size, const Read& read) override;
   /// A version from a peer may have to start again, on the same base.
   bool work_ahead() override {
-    return (progress_ == nullptr || !staging_.overwrites_base()) && staging_.work_ahead();
+    return (!is_from_peer() || !staging_.overwrites_base()) && staging_.work_ahead();
   }
   bool copies_on_gpu() const override { return staging_.copies_on_gpu(); }
   gpu::SharedEvent copy(std::span<const Chunk> chunks, const std::shared_ptr<Memory>& from,
@@ -40,12 +40,13 @@ class ForwardingSink final : public ChunkSink {
   void settle(Deadline deadline) override { staging_.settle(deadline); }
 
  private:
+  bool is_from_peer() const { return peer_progress_ != nullptr; }
   void count(const Chunk& chunk);
   void note_landed(const Chunk& chunk);
 
   Staging& staging_;
   std::shared_ptr<ChunkQueue> queue_;  // null if there is no downstream peer
-  LastProgress* progress_;
+  LastProgress* peer_progress_;
   std::atomic<int64_t> bytes_ = 0;
   std::mutex mutex_;
   /// If the staging has no buffer: where each chunk that is reserved lies, by slot and offset.

@@ -39,12 +39,18 @@ void PeerSender::run(const Shipment& shipment, Deadline deadline) {
 }
 
 // A future keeps its function, so the function gives up what it has captured.
+void PeerSender::launch(Shipment shipment, Deadline deadline, bool then_closes) {
+  sending_ = std::async(std::launch::async,
+                        [this, earlier = std::move(sending_), shipment = std::move(shipment),
+                         deadline, then_closes]() mutable {
+                          if (earlier.valid()) earlier.get();
+                          run(std::exchange(shipment, {}), deadline);
+                          if (then_closes) abort();
+                        });
+}
+
 void PeerSender::send(Shipment shipment, Deadline deadline) {
-  sending_ = std::async(std::launch::async, [this, earlier = std::move(sending_),
-                                             shipment = std::move(shipment), deadline]() mutable {
-    if (earlier.valid()) earlier.get();
-    run(std::exchange(shipment, {}), deadline);
-  });
+  launch(std::move(shipment), deadline, /*then_closes=*/false);
 }
 
 void PeerSender::send_and_close(uint64_t sequence, const Shipment::More& more,
@@ -55,12 +61,7 @@ void PeerSender::send_and_close(uint64_t sequence, const Shipment::More& more,
                       progress->note();
                       return more(to, waiting);
                     }};
-  const Deadline deadline = after(stall_timeout).renewed_by(progress);
-  sending_ =
-      std::async(std::launch::async, [this, shipment = std::move(shipment), deadline]() mutable {
-        run(std::exchange(shipment, {}), deadline);
-        abort();
-      });
+  launch(std::move(shipment), after(stall_timeout).renewed_by(progress), /*then_closes=*/true);
 }
 
 bool PeerSender::is_sending() const {

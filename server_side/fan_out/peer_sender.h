@@ -31,6 +31,7 @@ class PeerSender {
   void abort();
 
  private:
+  void launch(Shipment shipment, Deadline deadline, bool then_closes);
   void run(const Shipment& shipment, Deadline deadline);
 
   std::vector<std::unique_ptr<Sender>> senders_;

@@ -46,10 +46,8 @@ class ServedChunks {
 
 Shipment::More served_chunks_of(std::vector<TensorView> views, const std::vector<size_t>& leaders,
                                 std::shared_ptr<const void> keep) {
-  for (const TensorView& view : views) {
-    if (view.device.is_gpu() && !view.is_contiguous())
-      throw Error("it has a tensor that is strided on a GPU");
-  }
+  if (!std::ranges::all_of(views, HostReader::can_read))
+    throw Error("it has a tensor that is strided on a GPU");
   return std::bind_front(&ServedChunks::take, std::make_shared<ServedChunks>(
                                                   std::move(views), leaders, std::move(keep)));
 }

@@ -25,13 +25,10 @@ bool is_overtaken(const StoreEntry& entry, const Json& status) {
   if (status.at("trainer_connected") == true &&
       (holder.is_null() || holder.at("incarnation") != writer))
     return true;
-  if (!holder.is_null() && std::ranges::count(holder.at("replaces"), Json(writer)) > 0) return true;
-  const VersionOrder order = status.at("order");
-  if (order.trainer != writer) return false;
-  // A relay that has restarted needs the version again, for engines that catch up.
-  const bool needs_it = order.overrides == 0 && status.at("version").is_null();
-  return entry.sequence() < order.sequence ||
-         (entry.sequence() == order.sequence && entry.kind != StoreEntry::kRollback && !needs_it);
+  // A rollback has the sequence number of the version that it undoes.
+  const Novelty novelty = novelty_for(status, writer, entry.sequence());
+  return novelty == Novelty::kOutdated ||
+         (novelty == Novelty::kCurrent && entry.kind != StoreEntry::kRollback);
 }
 
 }  // namespace

@@ -15,8 +15,12 @@ class HostReader {
  public:
   static constexpr int64_t kBufferBytes = 8 << 20;
 
-  /// Reads up to kBufferBytes, which stay valid until the next call. On a GPU, the view must be
-  /// contiguous.
+  /// Returns false for a view that is strided on a GPU.
+  static bool can_read(const TensorView& view) {
+    return !view.device.is_gpu() || view.is_contiguous();
+  }
+
+  /// Reads up to kBufferBytes, which stay valid until the next call. `can_read` must hold.
   std::span<const std::byte> read(const TensorView& view, int64_t first, int64_t count) {
     const int64_t each = size_of(view.dtype);
     const auto size = static_cast<size_t>(count * each);

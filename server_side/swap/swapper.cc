@@ -99,12 +99,15 @@ std::vector<DigestSum> Swapper::stage(const IncomingVersion& incoming, Deadline 
   PendingVersion next = *std::exchange(next_, std::nullopt);
   next.version = version;
   next.staged = verify(*std::exchange(next.staging, nullptr), incoming);
-  if (request.update.route.has_upstream() &&
-      first_wrong(slots_.manifest(), next.staged.sums, digests_to_stage(incoming)) != nullptr)
+  if (request.update.route.has_upstream() && !has_right_digests(next.staged, incoming))
     return next.staged.sums;
   require_writable(*next.located, next.staged);
   make_ready(std::move(next), incoming);
   return next_->staged.sums;
+}
+
+bool Swapper::has_right_digests(const Staged& staged, const IncomingVersion& incoming) const {
+  return first_wrong(slots_.manifest(), staged.sums, digests_to_stage(incoming)) == nullptr;
 }
 
 Staged Swapper::verify(Staging& staging, const IncomingVersion& incoming) {
@@ -152,7 +155,7 @@ std::optional<std::vector<DigestSum>> Swapper::stage_delta(const IncomingVersion
   if (declines) return std::nullopt;
   Staged staged = while_busy([&] { return staging->verify(Digests(slots.size())); });
   if (edits) staged.base = held->views;
-  if (first_wrong(slots, staged.sums, digests_to_stage(incoming)) == nullptr)
+  if (has_right_digests(staged, incoming))
     make_ready({.version = request.update.version, .staged = staged}, incoming);
   return staged.sums;
 }

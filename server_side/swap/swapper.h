@@ -101,6 +101,7 @@ class Swapper {
   void drop_staged_and_previous();
   /// Calls Staging::verify. A version from a peer may be wrong, which the coordinator then finds.
   Staged verify(Staging& staging, const IncomingVersion& incoming);
+  bool has_right_digests(const Staged& staged, const IncomingVersion& incoming) const;
   /// Prepares a verified version for its commit, and stores it in `next_`.
   void make_ready(PendingVersion next, const IncomingVersion& incoming);
   void stage_in_pause(const IncomingVersion& incoming);

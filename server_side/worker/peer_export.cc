@@ -39,7 +39,7 @@ void PeerExport::send(const std::string& key, const Manifest& tensors,
   HostReader reader;
   for (size_t i = 0; i < views.size(); ++i) {
     const TensorView& view = views[i];
-    if (view.device.is_gpu() && !view.is_contiguous())
+    if (!HostReader::can_read(view))
       throw Error(cat(tensors[i].name(), " is strided on a GPU, so this engine cannot be a peer"));
     const int64_t most = HostReader::kBufferBytes / size_of(view.dtype);
     for (int64_t done = 0; done < view.count(); done += most) {

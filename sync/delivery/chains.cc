@@ -26,12 +26,12 @@ double busiest_link(const std::vector<Replica>& replicas, std::span<const size_t
 
 }  // namespace
 
-bool PeerState::should_try(const std::string& session) {
+bool PeerLinkState::should_try(const std::string& session) {
   if (last_tried != session) *this = {.downstream = downstream, .last_tried = session};
   return versions_to_skip-- <= 0;
 }
 
-void PeerState::note_failure(std::string cause) {
+void PeerLinkState::note_failure(std::string cause) {
   upstream.clear();
   failure = std::move(cause);
   versions_to_skip = (1 << std::min(failures++, kMostDoublings)) - 1;
@@ -44,10 +44,10 @@ bool FanOutPolicy::admits(int64_t bytes, const std::vector<Locality>& hosts) con
 
 std::vector<std::vector<size_t>> chains_for(const std::vector<Replica>& replicas,
                                             size_t sender_hosts, bool always) {
-  std::map<std::string_view, std::vector<size_t>> by_kind;
-  for (size_t i = 0; i < replicas.size(); ++i) by_kind[replicas[i].payload_key].push_back(i);
+  std::map<std::string_view, std::vector<size_t>> by_payload;
+  for (size_t i = 0; i < replicas.size(); ++i) by_payload[replicas[i].payload_key].push_back(i);
   std::vector<std::vector<size_t>> chains;
-  for (auto& [kind, members] : by_kind) {
+  for (auto& [payload_key, members] : by_payload) {
     std::ranges::sort(members, {},
                       [&](size_t i) { return std::tie(replicas[i].host, replicas[i].name); });
     const double chained = busiest_link(replicas, std::span(members).first(1), sender_hosts);

@@ -22,7 +22,7 @@ struct FanOutPolicy {
 };
 
 /// What a sender knows of a session's links to other engines. Sessions are named by their keys.
-struct PeerState {
+struct PeerLinkState {
   std::string upstream;  // empty if there is no such link, or it has failed
   std::string downstream;
   std::string last_tried;  // the upstream session that the fields below are about

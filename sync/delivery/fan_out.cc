@@ -12,7 +12,7 @@ constexpr size_t kMostServingPeersToTry = 3;
 // staging buffer that could be exposed to a peer's reads.
 std::string obstacle_of(const EngineLink& link) {
   if (!link.transport.fans_out) return cat("the transport ", link.transport.name);
-  if (link.swaps_in_place && link.transport.has_rdma_card != nullptr)
+  if (link.swaps_in_place && link.transport.uses_rdma())
     return cat("an engine that swaps in place, over ", link.transport.name);
   return link.engine.has_url ? "" : "an engine with no URL";
 }
@@ -145,87 +145,87 @@ FanOut::FanOut(Group& group, const std::vector<EngineLink*>& links, const FanOut
     if (can_be_in_chain(*link, policy)) {
       members.push_back(link);
     } else if (policy.setting == true && links.size() > 1) {
-      places_.push_back({.link = link, .note = "fan_out does not apply to " + obstacle_of(*link)});
+      engines_.push_back({.link = link, .note = "fan_out does not apply to " + obstacle_of(*link)});
     }
   }
   const std::vector<Hop> hops = hops_among(members, policy, !serving.engines.empty());
   auto serving_sources = link_hops(group, hops, serving, timeout);
   for (const Hop& hop : hops) {
-    Place place{hop.downstream, {}, serving_sources[hop.downstream]};
+    EngineRoute engine{hop.downstream, {}, serving_sources[hop.downstream]};
     if (hop.is_linked()) {
-      place.source = hop.upstream->engine.name;
-      places_.back().route.passes_on = true;
+      engine.source = hop.upstream->engine.name;
+      engines_.back().route.passes_on = true;
     } else if (hop.upstream != nullptr) {
-      place.note = cat("it gets the version directly, as ", hop.upstream->engine.name, " ",
-                       hop.downstream->peers.failure);
+      engine.note = cat("it gets the version directly, as ", hop.upstream->engine.name, " ",
+                        hop.downstream->peers.failure);
     }
-    if (!place.source.empty())
-      place.route.stall_timeout = stall_timeout_for(hop.position, hop.chain_length, timeout);
-    places_.push_back(std::move(place));
+    if (!engine.source.empty())
+      engine.route.stall_timeout = stall_timeout_for(hop.position, hop.chain_length, timeout);
+    engines_.push_back(std::move(engine));
   }
 }
 
-const FanOut::Place* FanOut::place_of(const EngineLink& link) const {
-  const auto found = std::ranges::find(places_, &link, &Place::link);
-  return found == places_.end() ? nullptr : &*found;
+const FanOut::EngineRoute* FanOut::find(const EngineLink& link) const {
+  const auto found = std::ranges::find(engines_, &link, &EngineRoute::link);
+  return found == engines_.end() ? nullptr : &*found;
 }
 
 PeerRoute FanOut::route_of(const EngineLink& link) const {
-  const Place* place = place_of(link);
-  return place != nullptr ? place->route : PeerRoute();
+  const EngineRoute* engine = find(link);
+  return engine != nullptr ? engine->route : PeerRoute();
 }
 
-void FanOut::record_outcomes(Group& group,
-                             const std::function<Outcome(const EngineLink&)>& outcome_of) {
+void FanOut::record_answers(Group& group,
+                            const std::function<OfferAnswers(const EngineLink&)>& answers_of) {
   std::vector<int64_t> sums;
-  for (const Place& place : places_) {
-    if (!place.route.has_upstream()) continue;
-    const auto [declined_bytes, workers_from_sender] = outcome_of(*place.link);
+  for (const EngineRoute& engine : engines_) {
+    if (!engine.route.has_upstream()) continue;
+    const auto [declined_bytes, workers_from_sender] = answers_of(*engine.link);
     sums.insert(sums.end(), {declined_bytes, workers_from_sender});
   }
   if (sums.empty()) return;
   group.sum(sums);
   const EngineLink* before = nullptr;
-  for (auto sum = sums.begin(); Place& place : places_) {
-    const EngineLink* upstream = std::exchange(before, place.link);
-    if (!place.route.has_upstream()) continue;
-    const Outcome outcome{sum[0], sum[1]};
+  for (auto sum = sums.begin(); EngineRoute& engine : engines_) {
+    const EngineLink* upstream = std::exchange(before, engine.link);
+    if (!engine.route.has_upstream()) continue;
+    const OfferAnswers answers{sum[0], sum[1]};
     sum += 2;
-    place.declined_bytes = place.declined_bytes.value_or(0) + outcome.declined_bytes;
-    PeerState& peers = place.link->peers;
-    if (outcome.workers_from_sender > 0) {
-      place.note = cat("it got the version directly, as ", std::exchange(place.source, ""),
-                       " failed to pass it on");
+    engine.declined_bytes = engine.declined_bytes.value_or(0) + answers.declined_bytes;
+    PeerLinkState& peers = engine.link->peers;
+    if (answers.workers_from_sender > 0) {
+      engine.note = cat("it got the version directly, as ", std::exchange(engine.source, ""),
+                        " failed to pass it on");
       peers.note_failure("has failed to pass versions on to it");
     } else {
       peers.failures = 0;
       // The speed decides whether deltas pay, and only the first link of a chain measures it.
-      if (upstream != nullptr) place.link->speed = upstream->speed;
+      if (upstream != nullptr) engine.link->speed = upstream->speed;
     }
   }
 }
 
 void FanOut::narrow_to(const std::map<const EngineLink*, Json>& resends) {
-  Place* before = nullptr;
-  for (Place& place : places_) {
-    const bool is_pending = resends.contains(place.link);
-    const bool stays = is_pending && !place.source.empty() && before != nullptr &&
+  EngineRoute* before = nullptr;
+  for (EngineRoute& engine : engines_) {
+    const bool is_pending = resends.contains(engine.link);
+    const bool stays = is_pending && !engine.source.empty() && before != nullptr &&
                        before->route.passes_on && resends.contains(before->link) &&
-                       resends.at(before->link) == resends.at(place.link);
+                       resends.at(before->link) == resends.at(engine.link);
     if (before != nullptr) before->route.passes_on = stays;
-    if (!stays) place.route.stall_timeout = 0;
-    if (!stays && is_pending) place.source.clear();
-    before = &place;
+    if (!stays) engine.route.stall_timeout = 0;
+    if (!stays && is_pending) engine.source.clear();
+    before = &engine;
   }
 }
 
 void FanOut::add_to_report(const EngineLink& link, EngineReport& report) const {
-  const Place* place = place_of(link);
-  if (place == nullptr) return;
-  if (!place->note.empty()) report.notes.push_back(place->note);
+  const EngineRoute* engine = find(link);
+  if (engine == nullptr) return;
+  if (!engine->note.empty()) report.notes.push_back(engine->note);
   report.bytes_sent -=
-      place->declined_bytes.value_or(place->source.empty() ? 0 : report.bytes_sent);
-  report.source = place->source;
+      engine->declined_bytes.value_or(engine->source.empty() ? 0 : report.bytes_sent);
+  report.source = engine->source;
 }
 
 void share_delta_bases(const std::vector<EngineLink*>& links, const FanOutPolicy& policy) {

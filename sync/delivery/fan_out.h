@@ -26,30 +26,32 @@ class FanOut {
 
   PeerRoute route_of(const EngineLink& link) const;
   /// What an engine's workers have done with this rank's offer.
-  struct Outcome {
+  struct OfferAnswers {
     int64_t declined_bytes = 0;
     int64_t workers_from_sender = 0;
   };
   /// Collective. Call it after each pass in which the engines stage.
-  void record_outcomes(Group& group, const std::function<Outcome(const EngineLink&)>& outcome_of);
+  void record_answers(Group& group,
+                      const std::function<OfferAnswers(const EngineLink&)>& answers_of);
   /// Call it before a further pass, with the tensors that engines have asked for again. An engine
   /// stays in its chain only if its upstream peer has asked for the same.
   void narrow_to(const std::map<const EngineLink*, Json>& resends);
-  /// Says in the report where the version has come from. Before `record_outcomes`, it is a
+  /// Says in the report where the version has come from. Before `record_answers`, it is a
   /// forecast.
   void add_to_report(const EngineLink& link, EngineReport& report) const;
 
  private:
-  struct Place {
+  /// Where one engine gets the version from, and what its report will say of that.
+  struct EngineRoute {
     EngineLink* link = nullptr;
     PeerRoute route;
     std::string source;  // the name of the upstream peer
     std::string note;
     std::optional<int64_t> declined_bytes;  // over all ranks and passes
   };
-  const Place* place_of(const EngineLink& link) const;
+  const EngineRoute* find(const EngineLink& link) const;
 
-  std::vector<Place> places_;
+  std::vector<EngineRoute> engines_;
 };
 
 /// Lets each engine that has just connected take deltas, if it serves the same version as a replica

@@ -270,16 +270,15 @@ void Fleet::handshake_with(Group& group, EngineLink& link, const PlanRequest& re
   const bool has_rdma_failed = group.any(link.has_rdma_failed);
   if (transports.size() > 1) {
     std::erase_if(transports, [&](const Transport& each) {
-      return each.has_rdma_card != nullptr &&
-             (has_rdma_failed || pairs.near_count() == pairs.count() ||
-              !group.any(each.has_rdma_card()));
+      return each.uses_rdma() && (has_rdma_failed || pairs.near_count() == pairs.count() ||
+                                  !group.any(each.has_rdma_card()));
     });
   }
   Credentials credentials = options_.credentials.translated(link.clock_offset);
   credentials.watches &= link.engine.has_url;
   static_cast<SenderSession&>(link) = handshake(group, link.engine, link.planned, credentials,
                                                 transports, pairs, request.device, deadline);
-  if (has_rdma_failed && link.transport.has_rdma_card == nullptr)
+  if (has_rdma_failed && !link.transport.uses_rdma())
     link.notes.emplace_back("rdma was passed over, as it has failed in an earlier version");
   link.connected_from = request.devices_hash;
   link.densest_delta = 0;

@@ -117,6 +117,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
   // On several hosts, a snapshot may also hold copies for another engine's workers.
   const bool may_have_copies =
       std::ranges::adjacent_find(pairs.ranks, std::not_equal_to()) != pairs.ranks.end();
+  const std::string plan_hash = hash_of(planned, request);
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
@@ -129,7 +130,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     SenderSession connection{.transport = transport,
                              .full_bytes = payload_of(planned),
                              .notes = notes,
-                             .plan_hash = hash_of(planned, request)};
+                             .plan_hash = plan_hash};
     const auto refusal = failure_of([&] {
       if (!opened.refusal.empty()) throw Error(opened.refusal);
       connection.session = {opened.session, credentials.incarnation};
@@ -158,7 +159,9 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     if (!refusal) return connection;
     if (refusal->kind() == Error::kFenced) throw Error(*refusal);
     refusals += cat(refusals.empty() ? "" : "; ", transport.name, ": ", refusal->what());
-    notes.push_back(cat(transport.name, " was passed over: ", refusal->what()));
+    // Between hosts, nobody expects a transport that works only within a host.
+    if (transport.crosses_hosts || pairs.near_count() > 0)
+      notes.push_back(cat(transport.name, " was passed over: ", refusal->what()));
   }
   const bool is_remote_object = !engine.has_url && !is_loopback(engine.host);
   throw Error(cat("no transport reaches it (", refusals, ")",

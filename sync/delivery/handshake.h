@@ -40,7 +40,7 @@ struct SenderSession {
   std::string backend;    // as in EngineReport
   std::string plan_hash;  // equal for engines whose workers take the same bytes
   bool has_committed = false;
-  PeerState peers;
+  PeerLinkState peers;
 };
 
 /// Moves the tensors and the layout out of `slots`.

@@ -14,6 +14,10 @@ struct NoAnswer : Error {
   NoAnswer() : Error(kEngine, "it does not answer") {}
 };
 
+Error::Kind kind_of(const EngineFailure& failure) {
+  return failure.cause.kind() == Error::kOther ? Error::kEngine : failure.cause.kind();
+}
+
 }  // namespace
 
 bool is_silence(const std::exception_ptr& failure) {
@@ -49,19 +53,24 @@ size_t Requirement::of(size_t listed) const {
       static_cast<size_t>(std::ceil(fraction_ * static_cast<double>(listed) * (1 - kSlack))));
 }
 
-Error shortfall(const std::vector<EngineFailure>& absent, size_t listed, size_t required) {
+Error shortfall(std::vector<EngineFailure> absent, size_t listed, size_t required) {
   if (absent.empty())
     return {Error::kEngine, cat(required, " engines, as only ", listed, " are listed")};
+  // A caller may try again after an engine's failure, so that must not hide that it is fenced.
+  if (kind_of(absent.front()) == Error::kEngine) {
+    std::ranges::stable_partition(
+        absent, [](const EngineFailure& each) { return kind_of(each) == Error::kFenced; });
+  }
   constexpr size_t kShown = 3;
   std::string text = cat(absent.front().name, ": ", absent.front().cause.what());
   for (size_t i = 1; i < std::min(kShown, absent.size()); ++i)
     text += cat("\nNor to ", absent[i].name, ": ", absent[i].cause.what());
   if (absent.size() > kShown || required != listed) {
-    text += cat("\nThat leaves ", listed - absent.size(), " of ", listed, " engines, and ",
+    // The other engines may not have been tried.
+    text += cat("\nThat leaves at most ", listed - absent.size(), " of ", listed, " engines, and ",
                 required, " are required.");
   }
-  const Error::Kind kind = absent.front().cause.kind();
-  return {kind == Error::kOther ? Error::kEngine : kind, text};
+  return {kind_of(absent.front()), text};
 }
 
 std::vector<std::exception_ptr> await_quorum(const std::vector<QuorumCall>& calls, size_t enough) {

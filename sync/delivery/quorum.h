@@ -33,7 +33,7 @@ struct EngineFailure {
 
 /// Returns the error for when too few of the `listed` engines can accept a version. The message
 /// begins with an engine's name.
-Error shortfall(const std::vector<EngineFailure>& absent, size_t listed, size_t required);
+Error shortfall(std::vector<EngineFailure> absent, size_t listed, size_t required);
 
 /// A call to one engine. The call must enforce its own deadline.
 struct QuorumCall {

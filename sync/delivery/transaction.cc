@@ -12,6 +12,15 @@ namespace {
 constexpr int kMaxBackoff = 10;  // the longest backoff, as a multiple of the timeout
 constexpr int64_t kMinBytesToMeasure = 1 << 20;  // smaller sends measure mostly latency
 
+void finish_sending(EngineLink& link, Deadline deadline) {
+  try {
+    link.senders.finish(deadline);
+  } catch (const DeviceFailure&) {
+    link.has_rdma_failed |= link.transport.uses_rdma();
+    throw;
+  }
+}
+
 }  // namespace
 
 UpdateTransaction::UpdateTransaction(Participants participants, Delivery delivery, double timeout,
@@ -146,9 +155,8 @@ void UpdateTransaction::stream() {
     }
     on_each_link([&](EngineLink& link, size_t i) {
       try {
-        link.senders.finish(by);
+        finish_sending(link, by);
       } catch (const DeviceFailure&) {
-        link.has_rdma_failed |= link.transport.has_rdma_card != nullptr;
         device_faults[i] = std::current_exception();
       }
     });
@@ -182,7 +190,7 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link, const PeerRout
     const auto found = kernel_sends_.find(&link);
     const std::optional<std::promise<void>> until_sent =
         found == kernel_sends_.end() ? std::nullopt : std::exchange(found->second, std::nullopt);
-    if (held.snapshot) link.senders.finish(deadline);
+    if (held.snapshot) finish_sending(link, deadline);
   });
   std::exception_ptr failure;
   std::vector<size_t> to_resend;
@@ -213,7 +221,6 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link, const PeerRout
   try {
     sending.get();
   } catch (const DeviceFailure&) {
-    link.has_rdma_failed |= link.transport.has_rdma_card != nullptr;
     throw;
   } catch (const std::exception&) {
     link.senders.abort();
@@ -226,14 +233,14 @@ std::vector<size_t> UpdateTransaction::stage_on(EngineLink& link, const PeerRout
   return to_resend;
 }
 
-FanOut::Outcome UpdateTransaction::outcome_of(const EngineLink& link) const {
-  FanOut::Outcome outcome;
+FanOut::OfferAnswers UpdateTransaction::answers_of(const EngineLink& link) const {
+  FanOut::OfferAnswers answers;
   for (size_t worker = 0; const int64_t bytes : payloads_.at(&link).own_bytes()) {
     const bool was_declined = link.senders.was_declined(worker++);
-    outcome.declined_bytes += was_declined ? bytes : 0;
-    outcome.workers_from_sender += was_declined ? 0 : 1;
+    answers.declined_bytes += was_declined ? bytes : 0;
+    answers.workers_from_sender += was_declined ? 0 : 1;
   }
-  return outcome;
+  return answers;
 }
 
 // Each pass starts the sends that have not started, and stages on the pending links in parallel. An
@@ -267,8 +274,7 @@ UpdateTransaction::Results UpdateTransaction::stage_on_all(SocketGroup& socket_g
       wants_resend[i] = 1;
     };
     all = deadlines_.run(socket_group, links, stage_if_pending, wants_resend);
-    fan_out_.record_outcomes(socket_group,
-                             [&](const EngineLink& link) { return outcome_of(link); });
+    fan_out_.record_answers(socket_group, [&](const EngineLink& link) { return answers_of(link); });
     pending.clear();
     std::map<const EngineLink*, Json> resends;
     for (size_t i = 0; i < links.size(); ++i) {

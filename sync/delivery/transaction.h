@@ -96,7 +96,7 @@ class UpdateTransaction {
   /// that the engine wants again in full.
   std::vector<size_t> stage_on(EngineLink& link, const PeerRoute& route);
   /// Returns what the workers have done with this rank's last shipments.
-  FanOut::Outcome outcome_of(const EngineLink& link) const;
+  FanOut::OfferAnswers answers_of(const EngineLink& link) const;
   /// Collective. Stages on every engine, and resends the tensors that an engine could not rebuild
   /// from a delta, or has got wrong from a peer.
   Results stage_on_all(SocketGroup& socket_group);

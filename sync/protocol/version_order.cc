@@ -16,4 +16,18 @@ VersionOrder VersionOrder::translated(double offset) const {
   return {trainer, trainer.empty() ? kNeverStarted : started + offset, sequence, overrides};
 }
 
+bool has_fenced(const Json& status, const std::string& trainer) {
+  const Json& holder = status.at("trainer");
+  return !holder.is_null() && std::ranges::count(holder.at("replaces"), Json(trainer)) > 0;
+}
+
+Novelty novelty_for(const Json& status, const std::string& trainer, uint64_t sequence) {
+  if (has_fenced(status, trainer)) return Novelty::kOutdated;
+  const VersionOrder last = status.at("order");
+  if (last.trainer != trainer || sequence > last.sequence) return Novelty::kNew;
+  if (sequence < last.sequence) return Novelty::kOutdated;
+  const bool has_lost_it = last.overrides == 0 && status.at("version").is_null();
+  return has_lost_it ? Novelty::kNew : Novelty::kCurrent;
+}
+
 }  // namespace weightsync

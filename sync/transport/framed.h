@@ -72,7 +72,7 @@ class ChunkReader {
 };
 
 /// One sender's shipment, as it begins to arrive.
-struct Incoming {
+struct IncomingShipment {
   Socket& socket;
   size_t thread;  // a sender always has the same one
   ChunkSink& sink;
@@ -97,7 +97,7 @@ class FramedReceiver : public SocketReceiver {
 
  protected:
   /// Reads what the sender's `send_descriptor` has sent. It runs on several threads at once.
-  virtual std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) = 0;
+  virtual std::unique_ptr<ChunkReader> begin_shipment(const IncomingShipment& incoming) = 0;
 
  private:
   void receive_on(size_t thread, uint64_t sequence, ChunkSink& sink, Deadline deadline);

@@ -233,7 +233,7 @@ struct Transport {
   /// "backend" for the report.
   Json (*describe)(const Endpoint& rank) = nullptr;
   Json (*plan)(const std::vector<Json>& ranks, const std::vector<Json>& workers) = nullptr;
-  /// Set if the transport needs a network card of its own. Returns whether this host has one.
+  /// Set if the transport uses RDMA. Returns whether this host has an RDMA card.
   /// "auto" tries such a transport only between hosts, and only if some rank has the card.
   bool (*has_rdma_card)() = nullptr;
   /// For a mixed transport: the names of its two transports, for pairs on one host and for others.
@@ -241,6 +241,7 @@ struct Transport {
   std::string_view far;
 
   bool is_mixed() const { return !near.empty(); }
+  bool uses_rdma() const { return has_rdma_card != nullptr; }
   /// Deltas are encoded on the host, which the GPU-to-GPU transports bypass.
   bool carries_deltas() const { return placement != Placement::kGpu; }
 };

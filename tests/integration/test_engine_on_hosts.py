@@ -133,6 +133,7 @@ def test_each_host_gets_only_its_workers_slices(cluster, scheme):
         reports, moved = traffic_of(lambda: trainer.call("publish", step=1))
         cluster.assert_serves(1, trainer.call("logits")[0])
     assert (reports[0]["transport"], reports[0]["bytes"]) == ("tcp", sum(cluster.sizes))
+    assert reports[0]["notes"] == []
     print({host: moved[host][0] / cluster.bytes_on(host) for host in "ab"}, moved)
     for host in "ab":
         assert 1 <= moved[host][0] / cluster.bytes_on(host) <= 1.05

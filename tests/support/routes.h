@@ -39,7 +39,7 @@ inline std::vector<Route> routes() {
 inline std::vector<Route> mixed_routes() {
   std::vector<Route> all;
   for (const Transport& transport : mixed_transports()) {
-    if (transport.has_rdma_card != nullptr) continue;  // see rdma_choice_test.cc
+    if (transport.uses_rdma()) continue;  // see rdma_choice_test.cc
     const bool from_gpu = transport.placement == Placement::kGpu;
     all.push_back({transport, from_gpu, true});
     if (!from_gpu) all.push_back({transport, false, false});

@@ -102,7 +102,7 @@ void CheckpointDir::complete(const Path& draft, const CheckpointMetadata& metada
   if (!replaced.empty()) try_to_free_space([&] { clear_away(replaced, name); });
 }
 
-void CheckpointDir::add_to_report(const std::string& name, const CheckpointMetadata& metadata) {
+void CheckpointDir::amend(const std::string& name, const CheckpointMetadata& metadata) {
   const Path draft = unique_hidden(name, kDraft);
   disk_.write_new_file(draft, metadata.text());
   disk_.rename(draft, folder_ / name / kMetadataFile);
@@ -126,7 +126,7 @@ void CheckpointDir::remove(const FolderEntry& checkpoint, const FolderEntry& ali
   if (!checkpoint.metadata) {
     CheckpointMetadata metadata = *alike.metadata;
     metadata.name = checkpoint.name.substr(0, checkpoint.name.find(kSetAside));
-    add_to_report(checkpoint.name, metadata);
+    amend(checkpoint.name, metadata);
   }
   clear_away(hide(checkpoint.name, kPruned), checkpoint.name);
 }

@@ -31,7 +31,7 @@ class CheckpointDir {
   /// existing checkpoint of that name is replaced, and the user's own files in it are moved over.
   void complete(const Path& draft, const CheckpointMetadata& metadata, const std::string& name);
   /// Replaces only a checkpoint's metadata.
-  void add_to_report(const std::string& name, const CheckpointMetadata& metadata);
+  void amend(const std::string& name, const CheckpointMetadata& metadata);
   void mark_for_upload(const std::string& name);
   /// Renames `path` to a free name with the kSetAside suffix, and returns that name.
   std::string set_aside(const Path& path, const std::string& name);

@@ -127,7 +127,7 @@ void Saver::take(const PublishCall& call, std::shared_ptr<const HeldVersion> cap
       const Path path = failure ? Path()
                                 : write_checkpoint(*socket_group, *options_.disk, captured.get(),
                                                    request, reader_);
-      update->add_to_report([&](Report& report) {
+      update->amend([&](Report& report) {
         report.checkpoint = path.string();
         report.phases["save"] = seconds_since(start);
       });

@@ -165,7 +165,7 @@ std::optional<Path> TrainingRun::begin(const RunStart& start, CheckpointMetadata
       old.resumed_from = metadata.resumed_from;
       old.time = metadata.time;
     }
-    checkpoint_dir_->add_to_report(metadata.name, old);
+    checkpoint_dir_->amend(metadata.name, old);
   }
   return std::nullopt;
 }

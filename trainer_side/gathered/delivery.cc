@@ -96,7 +96,7 @@ void GatheredDelivery::take_turn(const Turn& turn, const PublishCall& call,
   });
   if (gather_failure) throw Error(*gather_failure);
   reports = reports_of_all(socket_group_, reports);
-  call.update->add_to_report(
+  call.update->amend(
       [&](Report& report) { std::ranges::move(reports, std::back_inserter(report.engines)); });
 }
 

@@ -83,7 +83,7 @@ void gather_stated_shards(Group& group, Model& model, Hasher& layout) {
 }  // namespace
 
 // Steps:
-// 1. Ask the guard, or else walk the model. An error is deferred, so that no rank is left waiting.
+// 1. Refresh the model, or else walk it. An error is deferred, so that no rank is left waiting.
 // 2. Exchange the call header, which says whether any rank's model has changed.
 // 3. If none has, refresh the addresses. Otherwise all ranks walk their models, and build anew.
 RankStatus GlobalModelCache::open_call(Group& group, const CallHeader& header,
@@ -98,13 +98,13 @@ RankStatus GlobalModelCache::open_call(Group& group, const CallHeader& header,
     local->check();
     own_ = summary_of(*local, own_.replacements);
   };
-  const bool is_guarded = global && source.guard;
+  const bool can_refresh = global && source.refresh;
   attempt(refusal, [&] {
-    if (is_guarded) refresh = source.guard();
+    if (can_refresh) refresh = source.refresh();
     if (!refresh) walk();
   });
   // A layer that has been replaced or pruned on only one rank looks the same, but has other values.
-  if (is_guarded && !refresh && own_.scaled == before.scaled && group.size() > 1)
+  if (can_refresh && !refresh && own_.scaled == before.scaled && group.size() > 1)
     ++own_.replacements;
   status.model_has_changed = !global || own_ != before;
   status = exchange_call_header(group, header, status, refusal);

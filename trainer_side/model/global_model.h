@@ -56,7 +56,7 @@ class GlobalModelCache {
     Digest local;  // of the stated shards, and of which views are contiguous
     Positions positions{};
     int64_t gpu_index = -1;
-    int64_t replacements = 0;  // changes that the guard has seen, but that leave `scaled` as it was
+    int64_t replacements = 0;  // changes of the fingerprint that leave `scaled` as it was
 
     bool operator==(const RankModelSummary&) const = default;
   };

@@ -23,9 +23,9 @@ struct ModelSource {
   /// Returns the model as it is now.
   std::function<Model()> walk;
   /// Set only if the last walk can be reused. Returns how the model differs from what the last
-  /// `walk` or `guard` has said, or nothing if it has to be walked again. It must not be
+  /// `walk` or `refresh` has said, or nothing if it has to be walked again. It must not be
   /// collective.
-  std::function<std::optional<AddressUpdate>()> guard;
+  std::function<std::optional<AddressUpdate>()> refresh;
 };
 
 }  // namespace weightsync::trainer_side

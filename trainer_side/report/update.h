@@ -44,7 +44,7 @@ class Update {
   void set_only_stored() { is_only_stored_ = true; }
   void finish(Part part, std::optional<Error> failure);
   template <typename Change>
-  void add_to_report(const Change& change) {
+  void amend(const Change& change) {
     const std::lock_guard lock(mutex_);
     change(report_);
   }

@@ -99,7 +99,7 @@ void StoreConsumer::take(const PublishCall& call, std::shared_ptr<const HeldVers
       version.record.version = known.get();
       failure = refusal_of(*version.held, step);
       const auto written = failure ? VersionWriter::Written() : writer->write(std::move(version));
-      update->add_to_report([&](Report& report) {
+      update->amend([&](Report& report) {
         if (!failure) report.stored = written.is_anchor ? "anchor" : "delta";
         report.bytes_stored = written.bytes;
         report.phases["store"] = seconds_since(start);

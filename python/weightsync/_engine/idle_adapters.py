@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from weightsync._errors import Error
-from weightsync._model import guard
+from weightsync._model import fingerprints
 from weightsync._model.hf_layout.names import Naming
 from weightsync._model.peft.adapters import Change, are_zero
 from weightsync._model.walk import Entry, Walk
 from weightsync._native import Fingerprint
 
-_OPTIONS = guard.FingerprintOptions(
+_OPTIONS = fingerprints.FingerprintOptions(
     is_engine=True, reads_requires_grad=False, follows_active_adapter=True
 )
 
@@ -31,7 +31,7 @@ class IdleAdapterCheck:
     def __call__(self, is_paused: bool) -> None:
         known = self._known
         if known is None or not known[0].is_unchanged(self._model):
-            fingerprint = guard.fingerprint_of(self._model, _OPTIONS)
+            fingerprint = fingerprints.fingerprint_of(self._model, _OPTIONS)
             entries = Walk(self._model, None, self._naming).entries
             if is_paused and self._adapter is not None:
                 self._require_slots_in_use(entries)

@@ -17,7 +17,7 @@ from weightsync._engine.located import LocatedSlots, WalkRecord
 from weightsync._engine.slices import Slot, slots_of
 from weightsync._engine.slot_views import SlotView, places_of, views_at
 from weightsync._errors import Error
-from weightsync._model import computed, guard, module_state
+from weightsync._model import computed, fingerprints, module_state
 from weightsync._model.bitsandbytes import Quantised
 from weightsync._model.configs import ConfigReader
 from weightsync._model.hf_layout.load_rules import load_rules_of
@@ -96,7 +96,7 @@ class Slots(EngineModel):
             unmerged.cast_4bit_biases(self._model)
         held: Any = self._model
         self._root = [slot.tensor for slot in held] if self._is_slot_list else held
-        self._fingerprint_options = guard.FingerprintOptions(
+        self._fingerprint_options = fingerprints.FingerprintOptions(
             is_engine=True, reads_requires_grad=False, follows_active_adapter=self._adapter is None
         )
         self.require_idle_adapter = IdleAdapterCheck(self._model, naming, self._adapter)
@@ -246,7 +246,7 @@ class Slots(EngineModel):
 
     def _walk_to_slots(self, is_paused: bool) -> tuple[list[_FoundSlot], LocatedSlots]:
         # Requests may change the model during the walk, even for a moment only.
-        before = guard.fingerprint_of(self._root, self._fingerprint_options)
+        before = fingerprints.fingerprint_of(self._root, self._fingerprint_options)
         try:
             slots = self._find_slots()
         finally:

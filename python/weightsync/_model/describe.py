@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from weightsync import _native
 from weightsync._errors import Error
-from weightsync._model import computed, configs, guard, rwkv
+from weightsync._model import computed, configs, fingerprints, rwkv
 from weightsync._model.bitsandbytes import Quantised
 from weightsync._model.frameworks import walk_of
 from weightsync._model.frameworks.converted import Converted
@@ -54,7 +54,7 @@ class _LastWalk(NamedTuple):
     """What is needed to check that the last description still holds."""
 
     fingerprint: _native.Fingerprint
-    irregular: guard.WeakModules
+    irregular: fingerprints.WeakModules
     has_modules: bool
     names: Names
     config: _native.Config
@@ -95,7 +95,7 @@ class Description:
     ) -> None:
         self._new_walk = new_walk
         self._persistent = persistent or DescriptionState()
-        self._is_guarded = persistent is not None
+        self._takes_fingerprints = persistent is not None
         self._naming = naming
         self.merges = merges
         self._adapter = adapter
@@ -138,18 +138,22 @@ class Description:
 
     def _remember(self, config: _native.Config) -> None:
         walk = self.walk
-        if not self._is_guarded or self.state.tensors or not guard.is_repeatable(walk):
+        if (
+            not self._takes_fingerprints
+            or self.state.tensors
+            or not fingerprints.is_repeatable(walk)
+        ):
             return
-        options = guard.FingerprintOptions(
+        options = fingerprints.FingerprintOptions(
             is_engine=False, reads_requires_grad=not self.merges, follows_active_adapter=True
         )
-        fingerprint = guard.fingerprint_of(self._model, options)
+        fingerprint = fingerprints.fingerprint_of(self._model, options)
         # A tensor outside the model's memory is a copy, which each version has to make again.
         read = [each for each in self._alive if not is_constant(each)]
         if fingerprint.has_views(read, [view_of(each, "") for each in read]):
             self._persistent.last_walk = _LastWalk(
                 fingerprint,
-                guard.WeakModules(walk.irregular),
+                fingerprints.WeakModules(walk.irregular),
                 bool(walk.modules),
                 self.names,
                 config,

@@ -67,7 +67,7 @@ class StoredLayout(NamedTuple):
 
 
 class Walk:
-    """One pass over a model as it is now. guard.py tells when the next pass can be left out.
+    """One pass over a model as it is now. fingerprints.py tells when the next pass can be left out.
 
     For each module, `_unwrap` steps through its wrappers and collects FSDP's shards. `_visit` then
     lists its tensors in `entries`, and recurses. A PEFT layer goes through `_visit_adapted`, which
@@ -87,7 +87,9 @@ class Walk:
         self._skips = naming.skips if naming and naming.has_skips else None
         self.skipped: list[str] = []  # the prefixes of whole modules
         self.merges = merges
-        self.is_repeatable = True  # False once it has read something that guard.py does not record
+        self.is_repeatable = (
+            True  # False once it has read something that fingerprints.py does not record
+        )
         self.has_adapter_layers = False
         self.entries: list[Entry] = []
         self.stored: StoredLayout | None = None

@@ -47,7 +47,7 @@ class IpcReceiver final : public FramedReceiver {
     });
   }
 
-  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
+  std::unique_ptr<ChunkReader> begin_shipment(const IncomingShipment& incoming) override {
     const auto map = [&](const Fd& file, int64_t size) { return gpu::map(device_, size, file); };
     MappedSnapshots& mapped_snapshots = mapped_snapshots_.at(&incoming.socket);
     std::shared_ptr<MappedSnapshot> mapped =

@@ -99,22 +99,21 @@ Owned make_owned(const Function<Handle>& destroy, std::string_view operation,
   return {handle, destroy};
 }
 
-int type_of(const Address& address) {
-  return address.gpu < 0 ? kHostMemory : kGpuMemory;
+int type_of(const MemoryRegion& region) {
+  return region.gpu < 0 ? kHostMemory : kGpuMemory;
 }
 
-uint64_t device_of(const Address& address) {
-  return std::max<int64_t>(address.gpu, 0);
+uint64_t device_of(const MemoryRegion& region) {
+  return std::max<int64_t>(region.gpu, 0);
 }
 
-Owned list_of(const Address& address, std::span<const ReadRange> ranges,
+Owned list_of(const MemoryRegion& region, std::span<const ReadRange> ranges,
               int64_t ReadRange::* offset) {
-  Owned list = make_owned(api().destroy_ranges, "list a read", [&](Handle* made) {
-    return api().create_ranges(type_of(address), made);
-  });
+  Owned list = make_owned(api().destroy_ranges, "list a read",
+                          [&](Handle* made) { return api().create_ranges(type_of(region), made); });
   for (const ReadRange& range : ranges) {
     checked(
-        api().add_range(list.get(), address.start + range.*offset, range.size, device_of(address)),
+        api().add_range(list.get(), region.start + range.*offset, range.size, device_of(region)),
         "list a read");
   }
   return list;
@@ -140,7 +139,7 @@ RdmaDevices require() {
   return devices;
 }
 
-Address Address::of(const Memory& memory) {
+MemoryRegion MemoryRegion::of(const Memory& memory) {
   return {reinterpret_cast<uintptr_t>(memory.data()), memory.size(),
           memory.device().is_gpu() ? memory.device().index : -1};
 }
@@ -170,18 +169,17 @@ Agent::Agent(Role role) : state_(std::make_unique<State>()) {
 Agent::~Agent() = default;
 
 void Agent::register_memory(std::shared_ptr<Memory> memory) {
-  const Address address = Address::of(*memory);
+  const MemoryRegion region = MemoryRegion::of(*memory);
   const std::string operation =
-      cat("register ", address.size, " bytes on ", memory->device().name(),
-          address.gpu < 0 ? " (is `ulimit -l` high enough?)" : " (is GPUDirect RDMA set up?)");
+      cat("register ", region.size, " bytes on ", memory->device().name(),
+          region.gpu < 0 ? " (is `ulimit -l` high enough?)" : " (is GPUDirect RDMA set up?)");
   const Owned regions = make_owned(api().destroy_regions, operation, [&](Handle* made) {
-    return api().create_regions(type_of(address), made);
+    return api().create_regions(type_of(region), made);
   });
-  checked(
-      api().add_region(regions.get(), address.start, address.size, device_of(address), nullptr, 0),
-      operation);
+  checked(api().add_region(regions.get(), region.start, region.size, device_of(region), nullptr, 0),
+          operation);
   std::optional<gpu::driver::Current> current;
-  if (address.gpu >= 0) current.emplace(memory->device().index);
+  if (region.gpu >= 0) current.emplace(memory->device().index);
   const std::lock_guard lock(state_->mutex);
   state_->registered.push_back(std::move(memory));
   checked(api().register_memory(state_->handle.get(), regions.get(), nullptr), operation);
@@ -213,7 +211,7 @@ void Agent::remove_peer(const std::string& name) {
   api().drop_metadata(state_->handle.get(), name.c_str());
 }
 
-Read::Read(Agent& agent, const std::string& peer, const Address& from, const Address& to,
+Read::Read(Agent& agent, const std::string& peer, const MemoryRegion& from, const MemoryRegion& to,
            std::span<const ReadRange> ranges)
     : agent_(*agent.state_) {
   const std::lock_guard lock(agent_.mutex);

@@ -16,13 +16,13 @@ namespace weightsync::nixl {
 RdmaDevices require();
 
 /// Where registered memory lies in its own process.
-struct Address {
+struct MemoryRegion {
   uint64_t start = 0;
   int64_t size = 0;
   int64_t gpu = -1;  // -1 for host memory
 
-  static Address of(const Memory& memory);
-  bool operator==(const Address&) const = default;
+  static MemoryRegion of(const Memory& memory);
+  bool operator==(const MemoryRegion&) const = default;
 };
 
 /// A NIXL agent with the UCX backend. Only peers that were given its metadata can connect to it.
@@ -56,7 +56,7 @@ class Agent {
 /// A read that is prepared once, and posted any number of times. It must not outlive its agent.
 class Read {
  public:
-  Read(Agent& agent, const std::string& peer, const Address& from, const Address& to,
+  Read(Agent& agent, const std::string& peer, const MemoryRegion& from, const MemoryRegion& to,
        std::span<const ReadRange> ranges);
   ~Read();
   Read(const Read&) = delete;

@@ -6,26 +6,26 @@
 namespace weightsync {
 namespace {
 
-std::vector<RdmaMember> rdma_members(const std::vector<Json>& ends) {
-  std::vector<RdmaMember> members;
+std::vector<RdmaEnd> rdma_ends(const std::vector<Json>& descriptions) {
+  std::vector<RdmaEnd> ends;
   try {
-    for (const Json& end : ends) {
-      if (!end.is_null()) members.push_back(end);
+    for (const Json& end : descriptions) {
+      if (!end.is_null()) ends.push_back(end);
     }
   } catch (const Json::exception&) {
     throw Error("a description of RDMA devices is malformed");
   }
-  if (members.empty()) throw Error("the engine has not described its RDMA devices");
-  return members;
+  if (ends.empty()) throw Error("the engine has not described its RDMA devices");
+  return ends;
 }
 
 Json plan_rdma(const std::vector<Json>& ranks, const std::vector<Json>& workers) {
-  std::vector<RdmaMember> members = rdma_members(ranks);
-  const RdmaMember first = members.front();
-  std::ranges::copy(rdma_members(workers), std::back_inserter(members));
-  if (first.is_auto && members.back().has_certificate) throw Error(cannot_encrypt("rdma"));
+  std::vector<RdmaEnd> ends = rdma_ends(ranks);
+  const RdmaEnd first = ends.front();
+  std::ranges::copy(rdma_ends(workers), std::back_inserter(ends));
+  if (first.is_auto && ends.back().has_certificate) throw Error(cannot_encrypt("rdma"));
   RdmaDevices all = first.devices;
-  for (const auto& [host, devices, is_auto, has_certificate] : members) {
+  for (const auto& [host, devices, is_auto, has_certificate] : ends) {
     if (first.is_auto && devices.kind != RdmaDevices::kCard)
       throw Error(cat(host, " has no RDMA card, but only ", devices.backend()));
     if ((devices.kind == RdmaDevices::kLoopback) != (all.kind == RdmaDevices::kLoopback)) {
@@ -50,7 +50,7 @@ Transport rdma_transport() {
           .listen = listen_rdma,
           .dial = dial_rdma,
           .describe = [](const Endpoint& rank) -> Json {
-            return RdmaMember{host_name(), nixl::require(), !rank.is_named};
+            return RdmaEnd{host_name(), nixl::require(), !rank.is_named};
           },
           .plan = plan_rdma,
           .has_rdma_card = [] { return rdma_devices().kind == RdmaDevices::kCard; }};

@@ -3,7 +3,8 @@
 //
 // Each snapshot has a NIXL agent of its own, which registers nothing else. The sender passes that
 // agent's metadata in a kSource frame, so only a worker that has the session's key learns it. A
-// worker never gives out its own metadata, so a sender cannot write to it.
+// worker gives no metadata to its senders, so they cannot write to it. With fan-out, a worker is
+// itself a sender, and its staging buffer is the snapshot that it exposes to the next worker.
 //
 // A worker reads into a few small buffers, and copies from those into the sink. A read cannot be
 // cancelled, so one that is still under way after a failure must not point at the engine's memory.
@@ -14,9 +15,9 @@
 
 namespace weightsync {
 
-/// What a worker needs to read a snapshot. On the wire, the metadata follows the address.
+/// What a worker needs to read a snapshot. On the wire, the metadata follows the region.
 struct RdmaSource {
-  nixl::Address address;
+  nixl::MemoryRegion region;
   std::string metadata;
 
   bool operator==(const RdmaSource&) const = default;
@@ -26,13 +27,13 @@ struct RdmaSource {
 constexpr int64_t kRdmaProbeBytes = 4096;
 
 /// What `Transport::plan` needs to know of a rank or a worker.
-struct RdmaMember {
+struct RdmaEnd {
   std::string host;
   RdmaDevices devices;
   bool is_auto = false;          // for a rank: the user has not named the transport
   bool has_certificate = false;  // for a worker
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaMember, host, devices, is_auto, has_certificate)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaEnd, host, devices, is_auto, has_certificate)
 
 std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine);
 std::unique_ptr<Sender> dial_rdma(const Endpoint& rank, const std::string& address,

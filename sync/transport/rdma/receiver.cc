@@ -22,7 +22,7 @@ RdmaSource read_source(FrameReader& frames, const Frame& frame) {
   if (frame.kind != Frame::kSource || frame.chunk.size <= 0 || frame.chunk.size > kLargestMetadata)
     throw damaged_frame();
   RdmaSource source{.metadata = std::string(frame.chunk.size, '\0')};
-  frames.read(std::as_writable_bytes(std::span(&source.address, 1)));
+  frames.read(std::as_writable_bytes(std::span(&source.region, 1)));
   frames.read(std::as_writable_bytes(std::span(source.metadata)));
   return source;
 }
@@ -41,10 +41,10 @@ struct ReadBuffers {
   std::shared_ptr<Memory> memory;
   std::array<gpu::SharedEvent, kBuffersPerThread> emptied;  // on a GPU
 
-  nixl::Address address(size_t buffer) const {
-    nixl::Address address = nixl::Address::of(*memory);
-    address.start += buffer * kReadBytes;
-    return address;
+  nixl::MemoryRegion region(size_t buffer) const {
+    nixl::MemoryRegion part = nixl::MemoryRegion::of(*memory);
+    part.start += buffer * kReadBytes;
+    return part;
   }
 };
 
@@ -52,7 +52,7 @@ struct ReadBuffers {
 // posts these reads again.
 struct KnownSnapshot {
   struct PreparedRead {
-    nixl::Address to;
+    nixl::MemoryRegion to;
     std::vector<ReadRange> ranges;
     std::unique_ptr<nixl::Read> read;
   };
@@ -103,7 +103,7 @@ struct ReadState {
 // Joins one shipment's chunks into reads, and keeps a read in flight for each buffer.
 class RdmaChunkReader final : public ChunkReader {
  public:
-  RdmaChunkReader(ReadState& state, const Incoming& incoming, Device device)
+  RdmaChunkReader(ReadState& state, const IncomingShipment& incoming, Device device)
       : state_(state), incoming_(incoming), device_(device) {}
 
   void take_source(FrameReader& frames, const Frame& frame) override {
@@ -113,7 +113,7 @@ class RdmaChunkReader final : public ChunkReader {
   }
 
   void take(FrameReader& /*frames*/, const Chunk& chunk) override {
-    if (snapshot_ == nullptr || !chunk.lies_within(snapshot_->source.address.size) ||
+    if (snapshot_ == nullptr || !chunk.lies_within(snapshot_->source.region.size) ||
         chunk.size > kLargestReservation) {
       throw Error("a chunk lies outside its snapshot");
     }
@@ -142,11 +142,11 @@ class RdmaChunkReader final : public ChunkReader {
       emptied->wait(incoming_.deadline);
     if (posted_ == snapshot_->reads.size()) snapshot_->reads.emplace_back();
     KnownSnapshot::PreparedRead& prepared = snapshot_->reads[posted_++];
-    const nixl::Address to = buffers_->address(buffer);
+    const nixl::MemoryRegion to = buffers_->region(buffer);
     ReadPlan plan = std::exchange(next_, {});
     if (prepared.to != to || prepared.ranges != plan.ranges) {
       auto read = std::make_unique<nixl::Read>(state_.agent, snapshot_->peer,
-                                               snapshot_->source.address, to, plan.ranges);
+                                               snapshot_->source.region, to, plan.ranges);
       prepared = {to, std::move(plan.ranges), std::move(read)};
     }
     prepared.read->post();
@@ -170,7 +170,7 @@ class RdmaChunkReader final : public ChunkReader {
   }
 
   ReadState& state_;
-  const Incoming incoming_;
+  const IncomingShipment incoming_;
   const Device device_;
   KnownSnapshot* snapshot_ = nullptr;
   ReadBuffers* buffers_ = nullptr;
@@ -181,7 +181,7 @@ class RdmaChunkReader final : public ChunkReader {
 
 class RdmaReceiver final : public FramedReceiver {
  public:
-  RdmaReceiver(const Endpoint& engine, RdmaMember own)
+  RdmaReceiver(const Endpoint& engine, RdmaEnd own)
       : FramedReceiver(engine.tcp_listener(), engine.key, kNoWindow, kReadingThreads),
         device_(engine.device),
         own_(std::move(own)) {}
@@ -192,13 +192,13 @@ class RdmaReceiver final : public FramedReceiver {
   void join(Deadline deadline) override {
     deadline = std::min(deadline, after(kProbeSeconds));
     ReadState& state = this->state();
-    const nixl::Address to = state.buffers_for(0, device_).address(0);
+    const nixl::MemoryRegion to = state.buffers_for(0, device_).region(0);
     const ReadRange whole{.size = kRdmaProbeBytes};
     std::vector<std::string> peers;
     std::list<nixl::Read> reads;
     for (const RdmaSource& probe : std::exchange(probes_, {})) {
       peers.push_back(state.agent.add_peer(probe.metadata));
-      reads.emplace_back(state.agent, peers.back(), probe.address, to, std::span(&whole, 1)).post();
+      reads.emplace_back(state.agent, peers.back(), probe.region, to, std::span(&whole, 1)).post();
     }
     for (auto socket = sockets().begin(); nixl::Read& read : reads)
       await_read(read, *socket++, deadline);
@@ -216,7 +216,7 @@ class RdmaReceiver final : public FramedReceiver {
     }
   }
 
-  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
+  std::unique_ptr<ChunkReader> begin_shipment(const IncomingShipment& incoming) override {
     return std::make_unique<RdmaChunkReader>(state(), incoming,
                                              incoming.sink.copies_on_gpu() ? device_ : Device());
   }
@@ -231,7 +231,7 @@ class RdmaReceiver final : public FramedReceiver {
   }
 
   const Device device_;
-  const RdmaMember own_;
+  const RdmaEnd own_;
   std::vector<RdmaSource> probes_;
   std::mutex mutex_;  // guards the creation of `state_`
   std::optional<ReadState> state_;
@@ -240,7 +240,7 @@ class RdmaReceiver final : public FramedReceiver {
 }  // namespace
 
 std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine) {
-  RdmaMember own{.host = host_name(), .has_certificate = engine.certificate != nullptr};
+  RdmaEnd own{.host = host_name(), .has_certificate = engine.certificate != nullptr};
   try {
     own.devices = nixl::require();
   } catch (const Error& error) {

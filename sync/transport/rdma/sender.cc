@@ -17,14 +17,14 @@ class ExposedMemory {
  public:
   explicit ExposedMemory(const std::shared_ptr<Memory>& memory) try {
     agent_.register_memory(memory);
-    source_ = {nixl::Address::of(*memory), agent_.metadata()};
+    source_ = {nixl::MemoryRegion::of(*memory), agent_.metadata()};
   } catch (const Error& error) {
     throw DeviceFailure(error.what());
   }
 
   void announce(uint64_t sequence, FrameWriter& frames) const {
     frames.add(make_frame(Frame::kSource, sequence, {.size = std::ssize(source_.metadata)}));
-    frames.add(std::as_bytes(std::span(&source_.address, 1)));
+    frames.add(std::as_bytes(std::span(&source_.region, 1)));
     frames.add(std::as_bytes(std::span(source_.metadata)));
   }
 

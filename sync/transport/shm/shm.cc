@@ -30,7 +30,7 @@ class ShmReceiver final : public FramedReceiver {
     for (const Socket& socket : sockets()) mapped_snapshots_.try_emplace(owner_of(socket));
   }
 
-  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
+  std::unique_ptr<ChunkReader> begin_shipment(const IncomingShipment& incoming) override {
     MappedSnapshots& known = mapped_snapshots_.at(owner_of(incoming.socket));
     return std::make_unique<MappedChunkReader>(
         known.receive_snapshot(incoming.socket, map_sealed, incoming.deadline), incoming.sink);

@@ -23,7 +23,7 @@ class TcpReceiver final : public FramedReceiver {
   using FramedReceiver::FramedReceiver;
 
  protected:
-  std::unique_ptr<ChunkReader> begin_shipment(const Incoming& incoming) override {
+  std::unique_ptr<ChunkReader> begin_shipment(const IncomingShipment& incoming) override {
     return std::make_unique<TcpChunkReader>(incoming.sink);
   }
 };

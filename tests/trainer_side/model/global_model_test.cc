@@ -9,8 +9,8 @@ namespace weightsync::trainer_side {
 namespace {
 
 // A pipeline stage with a layer of its own, and weights that it ties to the other stages'.
-struct GuardedStage {
-  explicit GuardedStage(int rank) {
+struct FingerprintedStage {
+  explicit FingerprintedStage(int rank) {
     describe = [this, rank] {
       ++walks;
       Model model;
@@ -22,10 +22,10 @@ struct GuardedStage {
       }
       return model;
     };
-    describe.guard = [this] { return std::exchange(refresh, AddressUpdate()); };
+    describe.refresh = [this] { return std::exchange(refresh, AddressUpdate()); };
   }
 
-  /// Moves the tensors to the second half of `values`, and tells the guard.
+  /// Moves the tensors to the second half of `values`, and has `refresh` report that.
   void move() {
     const auto begin = std::bit_cast<intptr_t>(values.data());
     refresh = AddressUpdate{.relocations = {{{begin, begin + 8}, 8}}};
@@ -41,7 +41,7 @@ struct GuardedStage {
 
 TEST(GlobalModelCache, IsBuiltAgainOnAllRanksOnlyIfSomeRanksModelHasChanged) {
   on_ranks(3, [](Group& /*trainer*/, SocketGroup& group) {
-    GuardedStage stage(group.rank());
+    FingerprintedStage stage(group.rank());
     GlobalModelCache cache;
     const auto id_after_a_call = [&] {
       cache.open_call(group, {}, stage.describe);
@@ -51,12 +51,12 @@ TEST(GlobalModelCache, IsBuiltAgainOnAllRanksOnlyIfSomeRanksModelHasChanged) {
     EXPECT_EQ(id_after_a_call(), first);
     EXPECT_EQ(stage.walks, 1);
 
-    // A model that has no guard is walked at each call, which alone changes nothing.
-    const auto guard = stage.describe.guard;
-    if (group.rank() == 2) stage.describe.guard = nullptr;
+    // A model that has no fingerprint is walked at each call, which alone changes nothing.
+    const auto refresh = stage.describe.refresh;
+    if (group.rank() == 2) stage.describe.refresh = nullptr;
     EXPECT_EQ(id_after_a_call(), first);
     EXPECT_EQ(stage.walks, group.rank() == 2 ? 2 : 1);
-    stage.describe.guard = guard;
+    stage.describe.refresh = refresh;
 
     if (group.rank() == 2) stage.refresh.reset();  // as if a layer were replaced by one like it
     const uint64_t second = id_after_a_call();
@@ -78,10 +78,10 @@ TEST(GlobalModelCache, IsBuiltAgainOnAllRanksOnlyIfSomeRanksModelHasChanged) {
 }
 
 TEST(GlobalModelCache, FollowsTheTensorsOfAStageAndStillComparesItsTiedWeights) {
-  for (const bool is_guarded : {true, false}) {
+  for (const bool can_refresh : {true, false}) {
     on_ranks(2, [&](Group& /*trainer*/, SocketGroup& group) {
-      GuardedStage stage(group.rank());
-      if (!is_guarded) stage.describe.guard = nullptr;
+      FingerprintedStage stage(group.rank());
+      if (!can_refresh) stage.describe.refresh = nullptr;
       GlobalModelCache cache;
       cache.open_call(group, {}, stage.describe);
       stage.move();

@@ -35,7 +35,7 @@ class Framework(Protocol):
         """
 
     def layout_of(self, unit: Any) -> object:
-        """Returns all that `shards_of` depends on, for guard.py to record. It must be quick.
+        """Returns all that `shards_of` depends on, for fingerprints.py to record. It must be quick.
 
         The result may hold numbers, the unit's own strings and tensors, and lists of these.
         """

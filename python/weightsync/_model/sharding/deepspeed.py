@@ -79,7 +79,7 @@ def shards_of(unit: Any, may_gather: bool) -> list[PlacedShard]:
 
 
 def layout_of(unit: Any) -> object:
-    """guard.py records each parameter's partition, so the unit has nothing to add."""
+    """fingerprints.py records each parameter's partition, so the unit has nothing to add."""
     return None
 
 

@@ -19,14 +19,14 @@ from counted_walks import counted_walks
 from model_changes import CHANGES
 from reference import assert_same, weights_of
 from weightsync._engine import slots
-from weightsync._model import guard
+from weightsync._model import fingerprints
 
 
 @pytest.fixture(params=["dlpack", "methods"])
 def reader(request, monkeypatch):
     """Older releases of torch lack DLPack's C API, so tensors are read through their methods."""
     if request.param == "methods":
-        monkeypatch.setattr(guard, "_DLPACK", None)
+        monkeypatch.setattr(fingerprints, "_DLPACK", None)
 
 
 @pytest.fixture
