@@ -5,6 +5,8 @@
 #include "kernels/cpu/kernels.h"
 #include "kernels/cpu/parallel.h"
 #include "sync/base/mapping.h"
+#include "sync/collective/group.h"
+#include "sync/gpu/memory.h"
 #include "sync/gpu/nccl.h"
 #include "sync/transport/rdma/nixl.h"
 
@@ -103,6 +105,16 @@ void check_rdma(Machine& machine) {
   }
 }
 
+Finding check_gpu_direct() {
+  try {
+    nixl::Agent(nixl::Agent::kReader).register_memory(gpu::allocate(0, kReadBytes));
+    return {"GPUDirect", Finding::kWorks, "NIXL can register the memory of cuda:0"};
+  } catch (const Error& error) {
+    return {"GPUDirect", Finding::kMissing, error.what(),
+            "Without it, a model on a GPU does not use rdma. Set up dma-buf or nvidia-peermem"};
+  }
+}
+
 }  // namespace
 
 Machine check_machine() {
@@ -110,6 +122,8 @@ Machine check_machine() {
   Machine machine{{check_processor(), check_shared_memory(), check_packages(folders)}};
   check_gpu(folders, machine);
   check_rdma(machine);
+  if (machine.rdma == RdmaDevices::kCard && !failure_of(gpu::driver::require))
+    machine.findings.push_back(check_gpu_direct());
   return machine;
 }
 

@@ -14,7 +14,7 @@ from verl.utils.device import get_device_name
 from weightsync._checkpoints.options import Checkpoints
 from weightsync._checkpoints.ranks import Ranks
 from weightsync._checkpoints.resumed import remember_trainers_resume
-from weightsync._errors import Error
+from weightsync._errors import EngineError, Error
 from weightsync._model.describe import Model
 from weightsync._model.frameworks.megatron import Megatron, is_megatron
 from weightsync._model.module_kinds import is_pretrained
@@ -26,7 +26,8 @@ from weightsync._trainer.update import Report
 from weightsync._verl.host_copy import Layout
 
 # The options that apply to a colocated engine too.
-_OF_THE_MODEL = ("adapter", "rename", "skip", "dtype", "timeout")
+_OF_THE_MODEL = ("adapter", "rename", "dtype", "timeout")
+_log = logging.getLogger("weightsync")
 _VERLS_TIMEOUT = 600  # the ranks wait for each other while one of them wakes the engine
 
 
@@ -44,6 +45,7 @@ class Actor:
             self._options["store"] = Store(**store)
         self._model = _model_of(engine, self._options)
         self._publisher: Publisher | None = None
+        self._checker: Publisher | None = None  # it has no engines, so it only checks the values
         self._urls: list[str] = []
         self._layout: Layout = {}
         self._step, self._token = 0, ""
@@ -56,6 +58,11 @@ class Actor:
 
     def _whole_tensors(self, **_: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], None]:
         self._move(get_device_name())  # verl offloads it again
+        # verl loads each tensor as it comes, so NaN must be found before the first one.
+        if self._checker is None:
+            self._checker = Publisher(self._model, snapshot=False, **self._of_the_model())
+        self._checker.publish(self._step).wait()
+        self._checker.release()
         # With FSDP2's offload_policy, the model stays on the CPU.
         tensors = full_tensors(self._model, **self._of_the_model())
         return ((name, tensor.to(get_device_name())) for name, tensor in tensors), None
@@ -84,26 +91,49 @@ class Actor:
     def publish(self, urls: list[str] | None, token: str | None, step: int | None) -> None:
         """`urls` are the nodes' copies, or None for colocated engines."""
         is_colocated, urls = urls is None, self._urls if urls is None else urls
+        # verl's separate mode also syncs its colocated engines, at a step that it has just sent.
+        is_repeated = is_colocated and bool(urls) and step == self._step
         self._step = self._step if step is None else step
         with self._on_its_device():
             if self._publisher is None or urls != self._urls:
                 self.close()
-                others = self._options.get("engines", ())
-                engines = [*urls, *([others] if isinstance(others, str) else others)]
-                # The workers load whatever their node's copy holds, so no copy may be left behind.
-                own: dict[str, Any] = {"engines": engines} | (
-                    {"token": token or self._token, "require": "all"} if urls else {}
-                )
-                self._publisher, self._urls = Publisher(self._model, **self._options | own), urls
+                self._publisher, self._urls = self._publisher_for(urls, token), urls
                 Ranks(self._publisher._ranks).run_on_rank_zero(self._continue_the_run)
-            # verl never closes a backend, so a save and its uploads must end before the run can.
-            self._log_transports(self._publisher.publish(self._step).wait())
+            if not is_repeated:
+                self._log_transports(self._publish_with_retry(self._publisher))
             # A colocated engine needs the GPU memory, but a store's next delta needs the snapshot.
             if is_colocated and not self._options.get("store"):
                 self._publisher.release()
+            # verl never closes a backend, so the uploads must end before the run can.
             if uploads := self._publisher._saving.uploads:
                 uploads.wait()
                 uploads.check()
+
+    def _publisher_for(self, urls: list[str], token: str | None) -> Publisher:
+        others = self._options.get("engines", ())
+        engines = [*urls, *([others] if isinstance(others, str) else others)]
+        own: dict[str, Any] = {"engines": engines}
+        if urls:
+            own["token"] = token or self._token
+            if self._options.get("require", "all") != "all":
+                raise Error(
+                    "verl's rollout workers load whatever their node has received, so every "
+                    "engine must take each version. Leave out the option `require`"
+                )
+        return Publisher(self._model, **self._options | own)
+
+    def _publish_with_retry(self, publisher: Publisher) -> Report:
+        """An error ends verl's job, and a second try reconnects, on another transport if needed."""
+        update = publisher.publish(self._step)
+        try:
+            update.wait("serving")
+        except EngineError as error:
+            if torch.distributed.get_rank() == 0:
+                _log.warning("the sync is tried once more: %s", error)
+            update.wait("saved")
+            update.wait("stored")
+            update = publisher.publish(self._step, save=False)
+        return update.wait()
 
     def _log_transports(self, report: Report) -> None:
         """verl's users see no report, and by default no log message below a warning."""
@@ -112,7 +142,7 @@ class Actor:
             text = "; ".join((f"the weights reach {engine.name} over {way}", *engine.notes))
             if text not in self._logged:
                 self._logged.add(text)
-                logging.getLogger("weightsync").warning("%s", text)
+                _log.warning("%s", text)
 
     def _continue_the_run(self) -> None:
         if self._checkpoints is not None:
@@ -147,6 +177,11 @@ def _model_of(engine: Any, options: Mapping[str, Any]) -> Model:
         )
     if options.get("merge") is False:
         raise Error("verl's engines take a whole model from weightsync, so leave out merge=False")
+    if options.get("skip"):
+        raise Error(
+            "verl's engines start with random weights, and would keep those for a tensor that is "
+            "skipped. Leave out the option `skip`"
+        )
     if getattr(engine, "_qat_enabled", False):
         raise Error("weightsync cannot quantise weights as verl's QAT does. Use another backend")
     if is_megatron(engine.module):

@@ -23,19 +23,23 @@ LoaderState& loader_state() {
   return state;
 }
 
-// Returns an empty path if no wheel is installed.
-Path file_in_wheel(const std::vector<Path>& folders) {
+Path first_existing(const std::vector<Path>& folders, const Path& name) {
   std::error_code unreadable;
   for (const Path& folder : folders) {
-    for (const char* wheel : {".nixl_cu13.mesonpy.libs", ".nixl_cu12.mesonpy.libs"}) {
-      const Path file = folder / wheel / kFileName;
-      if (std::filesystem::exists(file, unreadable)) return std::filesystem::absolute(file);
-    }
+    if (std::filesystem::exists(folder / name, unreadable))
+      return std::filesystem::absolute(folder / name);
   }
   return {};
 }
 
 }  // namespace
+
+Path file_in_wheel(const std::vector<Path>& folders) {
+  Path for_12 = first_existing(folders, Path(".nixl_cu12.mesonpy.libs") / kFileName);
+  Path for_13 = first_existing(folders, Path(".nixl_cu13.mesonpy.libs") / kFileName);
+  const bool has_cuda_13 = !first_existing(folders, "nvidia/cu13/lib/libcudart.so.13").empty();
+  return for_12.empty() || (has_cuda_13 && !for_13.empty()) ? for_13 : for_12;
+}
 
 void set_package_folders(std::vector<Path> folders) {
   const std::lock_guard lock(loader_state().mutex);

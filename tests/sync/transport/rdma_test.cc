@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "sync/transport/framed.h"
+#include "sync/transport/rdma/library.h"
 #include "tests/support/chance.h"
 #include "tests/support/failure.h"
 #include "tests/sync/transport/one_slot.h"
@@ -100,6 +101,23 @@ TEST(RdmaDevices, AreTheActiveOnesOfTheFastestKindThatTheUserAdmits) {
   EXPECT_EQ(backend("eth0"), "none") << "UCX would open the process's memory to that network";
   EXPECT_EQ(backend("lo"), "UCX on lo (TCP or shared memory, not RDMA)");
   std::filesystem::remove_all(sysfs);
+}
+
+TEST(NixlWheel, OfTwoTheOneForTorchsCudaIsTaken) {
+  const Path packages = Path(testing::TempDir()) / random_key();
+  const auto install = [&](const Path& file) {
+    std::filesystem::create_directories((packages / file).parent_path());
+    std::ofstream(packages / file).flush();
+    return packages / file;
+  };
+  EXPECT_EQ(nixl::file_in_wheel({packages}), Path());
+  const Path for_13 = install(".nixl_cu13.mesonpy.libs/libnixl_capi.so");
+  EXPECT_EQ(nixl::file_in_wheel({packages}), for_13);
+  const Path for_12 = install(".nixl_cu12.mesonpy.libs/libnixl_capi.so");
+  EXPECT_EQ(nixl::file_in_wheel({packages}), for_12);
+  install("nvidia/cu13/lib/libcudart.so.13");
+  EXPECT_EQ(nixl::file_in_wheel({packages}), for_13);
+  std::filesystem::remove_all(packages);
 }
 
 TEST(RdmaPlan, TakesOnlyCardsAndNoEncryptedEngineUnlessItIsNamed) {

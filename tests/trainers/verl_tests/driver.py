@@ -20,6 +20,7 @@ from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, Ra
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.engine_workers import ActorRolloutRefWorker
 
+import weightsync
 from verl_on_cpu import StandInReplica
 
 TOKENS = [[5, 9, 2, 40, 7]]
@@ -39,6 +40,22 @@ class Worker(ActorRolloutRefWorker):
     def drop_the_publisher(self):
         """Leaves the backend as a restart of the job does."""
         self.checkpoint_engine._actor.close()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def fail_the_next_transfer(self):
+        """A stand-in for a network that fails once: the next wait raises the error."""
+        wait = weightsync.Update.wait
+
+        def fail(update, *arguments):
+            weightsync.Update.wait = wait
+            wait(update, *arguments)
+            raise weightsync.EngineError("the connection was reset")
+
+        weightsync.Update.wait = fail
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def spoil_the_last_tensor(self):
+        self.actor.engine.module.get_decoder().norm.weight.data.to_local()[0] = torch.nan
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def logits(self):
@@ -117,6 +134,8 @@ def main(model, results):
         found["logits"][step] = actors.train_a_step()[0]
         if step == 2:
             manager.add_replicas(replicas[1:])
+        if step == 3:
+            actors.fail_the_next_transfer()
         if step == 4:
             manager.backend = "naive"  # as verl's trainers do for colocated engines
         found.setdefault("metrics", manager.update_weights(step))
@@ -125,6 +144,12 @@ def main(model, results):
     actors.drop_the_publisher()
     for step in (1, 2):  # as after a resume from verl's own checkpoint of step 1
         manager.update_weights(step)
+    actors.spoil_the_last_tensor()
+    manager.config.engine_kwargs.clear()  # with no checkpoints, verl's own sync is all that runs
+    try:
+        manager.update_weights(5)
+    except Exception as error:
+        found["refusal"] = str(error)
     Path(results, "found.json").write_text(json.dumps(found))
     ray.shutdown()
 

@@ -102,6 +102,16 @@ def test_the_log_names_the_transport(run):
     assert "the weights reach http://" in run.said
 
 
+def test_a_failed_transfer_is_tried_again_and_saved_once(run):
+    assert "the sync is tried once more: the connection was reset" in run.said
+    assert len(list(run.results.glob("ckpt/step-3*"))) == 1
+
+
+def test_a_colocated_engine_gets_nothing_of_a_model_with_nan(run):
+    assert "model.norm.weight holds NaN" in run.refusal
+    assert not list(run.results.glob("*-5.pt"))
+
+
 def test_a_job_that_restarts_at_an_earlier_step_continues_the_folders_run(run):
     saved = [json.loads(each.read_text()) for each in run.results.glob("ckpt/*/weightsync.json")]
     assert len({each["run"] for each in saved}) == 1
