@@ -57,10 +57,9 @@ Error shortfall(std::vector<EngineFailure> absent, size_t listed, size_t require
   if (absent.empty())
     return {Error::kEngine, cat(required, " engines, as only ", listed, " are listed")};
   // A caller may try again after an engine's failure, so that must not hide that it is fenced.
-  if (kind_of(absent.front()) == Error::kEngine) {
-    std::ranges::stable_partition(
-        absent, [](const EngineFailure& each) { return kind_of(each) == Error::kFenced; });
-  }
+  const auto fenced = std::ranges::find(absent, Error::kFenced, kind_of);
+  if (fenced != absent.end() && kind_of(absent.front()) == Error::kEngine)
+    std::swap(*fenced, absent.front());
   constexpr size_t kShown = 3;
   std::string text = cat(absent.front().name, ": ", absent.front().cause.what());
   for (size_t i = 1; i < std::min(kShown, absent.size()); ++i)
