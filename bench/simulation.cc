@@ -13,6 +13,7 @@
 #include "bench/process_costs.h"
 #include "bench/workload.h"
 #include "server_side/receiver.h"
+#include "sync/base/host_memory.h"
 #include "sync/net/address.h"
 #include "tests/support/stand_in/process_group.h"
 #include "trainer_side/publisher.h"
@@ -161,6 +162,7 @@ void start_process(const std::function<void()>& body) {
 
 // The ranks are forked before the workload is made, so that their memory is all their own.
 std::span<const RankCosts> simulate(const std::function<Workload()>& workload, int ranks) {
+  trim_heap();  // of the last workload
   auto& board = shared_with_children<Board>();
   board.meeting.open(ranks);
   for (int rank = 0; rank < ranks; ++rank)

@@ -1,5 +1,6 @@
 #include "trainer_side/fleet_consumer.h"
 
+#include "sync/base/host_memory.h"
 #include "sync/delivery/forecast.h"
 
 namespace weightsync::trainer_side {
@@ -87,7 +88,10 @@ bool FleetConsumer::is_planned_for(const GlobalModel& global) const {
 }
 
 void FleetConsumer::connect(const GlobalModel& global) {
+  const bool was_planned = is_planned_for(global);
   fleet_.connect(group_, plan_request(global), options_.timeout);
+  // The engines' tensor lists were parsed on other threads, whose heaps this thread cannot reuse.
+  if (!was_planned) trim_heap();
 }
 
 void FleetConsumer::plan(PublishCall& call) const {

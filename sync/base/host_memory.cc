@@ -1,5 +1,7 @@
 #include "sync/base/host_memory.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <fstream>
 #include <map>
@@ -78,6 +80,12 @@ std::shared_ptr<Mapping> resident_memory(int64_t size) {
       memory->data()[at] = std::byte{0};
   }
   return memory;
+}
+
+void trim_heap() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
 }
 
 }  // namespace weightsync

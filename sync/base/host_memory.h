@@ -13,4 +13,7 @@ int64_t available_host_memory(const Path& root = "/");
 /// sizes are not checked.
 std::shared_ptr<Mapping> resident_memory(int64_t size);
 
+/// Gives the heap's free pages back to the system, where the C library can.
+void trim_heap();
+
 }  // namespace weightsync

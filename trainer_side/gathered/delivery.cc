@@ -1,7 +1,6 @@
 #include "trainer_side/gathered/delivery.h"
 
-#include <malloc.h>
-
+#include "sync/base/host_memory.h"
 #include "sync/collective/deferred_error.h"
 #include "trainer_side/report/update.h"
 
@@ -111,9 +110,7 @@ void GatheredDelivery::take(const PublishCall& call, std::shared_ptr<const HeldV
     });
   });
   if (failures) return call.update->finish(Update::kServing, failures);
-#ifdef __GLIBC__
-  if (trims_heap) malloc_trim(0);
-#endif
+  if (trims_heap) trim_heap();
   for (const Turn& turn : turns_) {
     std::shared_ptr<const HeldVersion> checked = captured;
     const auto once = [&] {
