@@ -215,6 +215,9 @@ class Sglang(StandIn):
     def post_pause_generation(self, mode):
         self.is_paused = True
 
+    def post_flush_cache(self):
+        self.cache.clear()
+
     def post_continue_generation(self):
         self.is_paused = False
 

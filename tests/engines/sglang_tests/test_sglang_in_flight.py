@@ -91,7 +91,7 @@ def test_a_pause_of_the_users_own_outlasts_the_version(in_flight, sglang, versio
     versions.assert_computes(sglang, model)
 
 
-def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, versions):
+def assert_replies_are_whole_under_load(sglang, versions, steps):
     def generate():
         sampling = {"max_new_tokens": 4, "temperature": 0}
         reply = sglang.ask("/generate", {"text": PROMPT, "sampling_params": sampling})
@@ -104,15 +104,28 @@ def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, 
 
     model, done, replies, expected = versions.trainer("full"), threading.Event(), [], set()
     with publishing(model, sglang) as publisher, ThreadPoolExecutor() as pool:
-        for step in range(12):
-            versions.become(model, "ab"[step % 2])
-            publisher.publish(step).wait()
-            expected |= {generate()} if step < 2 else set()
-            if step == 1:
-                clients = [pool.submit(keep_generating) for _ in range(3)]
-        done.set()
+        try:
+            for step in range(steps):
+                versions.become(model, "ab"[step % 2])
+                publisher.publish(step).wait()
+                expected |= {generate()} if step < 2 else set()
+                if step == 1:
+                    clients = [pool.submit(keep_generating) for _ in range(3)]
+        finally:
+            done.set()
         assert not any(each.result() for each in clients)
     assert set(replies) == expected and len({tokens for _, tokens in expected}) == 2
+
+
+def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, versions):
+    assert_replies_are_whole_under_load(sglang, versions, 30)
+
+
+@pytest.mark.parametrize("flag", ["--dp-size=2", "--pp-size=2"])
+def test_so_it_does_in_the_layouts_that_take_only_a_folder(flag, versions):
+    with serving_sglang(versions.start, flag) as sglang:
+        sglang.transport = "auto"
+        assert_replies_are_whole_under_load(sglang, versions, 12)
 
 
 def test_a_users_abort_during_the_drain_ends_the_drain(sglang, versions):

@@ -94,9 +94,9 @@ def test_beside_a_receiver_it_goes_last_and_only_if_that_has_committed(start, re
 @pytest.mark.parametrize(
     ("in_flight", "of_vllm", "of_sglang"),
     [
-        ("finish", ["wait", "keep"], [False]),
+        ("finish", ["wait", "keep"], ["in_place", "retract", False, False, False]),
         ("keep", ["keep"], ["retract", False, False, False]),
-        ("abort", ["abort", "keep"], [True]),
+        ("abort", ["abort", "keep"], ["retract", False, True, False]),
     ],
 )
 def test_requests_in_flight_meet_the_chosen_fate(in_flight, of_vllm, of_sglang, start, publish_to):
@@ -105,6 +105,14 @@ def test_requests_in_flight_meet_the_chosen_fate(in_flight, of_vllm, of_sglang, 
     for engine, expected in zip(engines, (of_vllm, of_sglang), strict=True):
         keys = ("mode", "abort_all_requests")
         assert [given[key] for _, given in engine.calls for key in keys if key in given] == expected
+
+
+def test_an_sglang_before_1_drains_within_its_reload(start, publish_to):
+    engine = start(Sglang)
+    engine.release = "0.5.23"
+    publish_to(models.llama(), engine).publish(1).wait()
+    assert engine.version == "1"
+    assert not [given for _, given in engine.calls if "mode" in given]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,4 @@
 // Updates a stock SGLang through its HTTP API.
-#include <future>
 #include <thread>
 
 #include "sync/base/environment.h"
@@ -8,6 +7,7 @@
 #include "sync/net/socket.h"
 #include "trainer_side/gathered/stock/handoff_dir.h"
 #include "trainer_side/gathered/stock/server.h"
+#include "trainer_side/gathered/stock/sglang_hold.h"
 
 namespace weightsync::trainer_side::stock {
 namespace {
@@ -63,10 +63,13 @@ EngineApi admin_of(const EngineApi& http) {
   return admin;
 }
 
-// Unless SGLang is paused, a reload waits for the requests in flight and holds new ones back. That
-// is its only way to drain, and the reload keeps waiting after our call has timed out. `recover`
-// must not pause SGLang then, because that would let a second reload overtake the requests. It
-// points the link away from the folder instead.
+// A reload runs under a pause. Without one it would drain by itself, but SGLang cannot flush its
+// cache in the step in which its last request ends, and new requests would then use the old
+// version's cache.
+//
+// SGLang before 1.0 has no other way to drain, so there the reload waits for the requests in
+// flight, even after our call has timed out. `recover` must not pause SGLang then, because that
+// would let a second reload overtake the requests. It points the link away from the folder instead.
 class Sglang final : public Server {
  public:
   Sglang(const EngineApi& http, const EngineIdentity& identity)
@@ -143,6 +146,11 @@ class Sglang final : public Server {
       pause_for(*session, deadline);
       return;
     }
+    if (!is_paused_ && !is_before_1_) {
+      if (in_flight == InFlight::kFinish && !lacks_kv_cache_) pause_once_idle(deadline);
+      pause("retract", deadline);
+      return;
+    }
     // A pause in place leaves requests running, and the cache cannot be cleared under those.
     // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
     const bool needs_pause = is_paused_ ? count("num_running_reqs", deadline) > 0
@@ -151,7 +159,7 @@ class Sglang final : public Server {
   }
 
   void note_sending() override { may_have_changed_ = true; }
-  bool drains_in_load() const override { return session_.expired(); }
+  bool drains_in_load() const override { return is_before_1_; }
 
   void load(const Path& folder, int64_t step, Deadline deadline) override {
     const Json request{{"model_path", HandoffDir::link_to(folder).string()},
@@ -161,7 +169,6 @@ class Sglang final : public Server {
                        {"flush_cache", true}};
     may_have_changed_ = is_paused_;
     if (!is_paused_) waiting_reload_ = folder;
-    if (!is_paused_ && !is_before_1_) queue_ahead_of_reload(deadline);
     HttpAnswer answer;
     try {
       answer = http_request(admin_.address, admin_.token, kReloadRoute, request, deadline);
@@ -219,15 +226,28 @@ class Sglang final : public Server {
     return !drafting.empty() && drafting != "NGRAM";
   }
 
-  // SGLang cannot flush its cache in the very step in which its last request ends, and a reload
-  // then fails. This call changes nothing, but waits for the requests too, and takes that step.
-  void queue_ahead_of_reload(Deadline deadline) const {
-    std::packaged_task call([admin = admin_, deadline] {
-      admin.ask_if_there("/plugin_weight_update", {{"handler", ""}}, deadline);
-    });
-    const std::future<void> answer = call.get_future();
-    std::thread(std::move(call)).detach();
-    answer.wait_for(std::chrono::milliseconds(50));
+  // A new request can slip in between the drain and the pause. The cache can be flushed only if
+  // none has begun, so a flush is the test. Otherwise that request is allowed to finish too.
+  void pause_once_idle(Deadline deadline) {
+    const bool has_replicas = info_.value("dp_size", Json(1)) != 1;
+    while (true) {
+      {
+        const SglangHold hold(admin_, has_replicas, deadline);
+        if (!hold.await_drained(deadline)) {
+          throw Error(
+              "SGLang did not finish its requests in flight in time. Raise drain_timeout, or give "
+              "in_flight='keep' or 'abort'");
+        }
+        owns_pause_ = true;
+        admin_.ask("/pause_generation", {{"mode", "in_place"}}, deadline);
+      }
+      const HttpAnswer flushed =
+          http_request(admin_.address, admin_.token, "/flush_cache", Json::object(), deadline);
+      if (flushed.status == 200) return;
+      if (flushed.status != 400) throw error_from_answer("/flush_cache", flushed);
+      resume(deadline);
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
   }
 
   // If SGLang's workers cannot reach the trainer, they stop serving for half an hour. So broadcasts
