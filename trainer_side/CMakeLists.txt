@@ -14,7 +14,7 @@ weightsync_library(
   gathered/delivery.cc gathered/stock/checksums.cc gathered/stock/compatibility.cc
   gathered/stock/engines.cc gathered/stock/handoff_dir.cc gathered/stock/nccl_broadcast.cc
   gathered/stock/nccl_peer.cc gathered/stock/server.cc gathered/stock/sglang.cc
-  gathered/stock/sglang_hold.cc
+  gathered/stock/sglang_drain.cc
   gathered/stock/vllm.cc gathered/tensor_stream.cc
   checkpoint/checkpoint_dir.cc checkpoint/folder_lock.cc checkpoint/hardlinks.cc
   checkpoint/hf_export.cc checkpoint/resume_files.cc checkpoint/retention.cc checkpoint/saver.cc

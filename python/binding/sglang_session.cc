@@ -24,17 +24,16 @@ nb::object new_session(const stock::SglangSessionOptions& options, Deadline dead
   const Address& address = options.admin.address;
   const nb::object settings = in_session_module("Settings")(
       address.host, address.port, options.route, options.workers, options.is_engine_on_cpu,
-      options.drains, from_device(options.device), options.bucket_bytes);
+      from_device(options.device), options.bucket_bytes);
   return in_session_module("Session")(nb::cpp_function(ask, ReleasesGil()), settings,
                                       copy_of(deadline));
 }
 
-class PythonSglangSession final : public stock::SglangSession {
+class PythonSglangSession final : public stock::BucketSender {
  public:
   PythonSglangSession(const stock::SglangSessionOptions& options, Deadline deadline)
       : session_(in_python([&] { return share(new_session(options, deadline)); })) {}
 
-  void drain(Deadline deadline) override { call("drain", deadline); }
   void start(Deadline deadline) override { call("start", deadline); }
   void finish(Deadline deadline) override { call("finish", deadline); }
 

@@ -239,7 +239,14 @@ def sglang_environment(**settings):
 
 @contextlib.contextmanager
 def serving_sglang(
-    model, *flags, dtype="float32", admin_key=ADMIN_KEY, plugin=False, port=None, **settings
+    model,
+    *flags,
+    dtype="float32",
+    admin_key=ADMIN_KEY,
+    plugin=False,
+    port=None,
+    health="/ready",
+    **settings,
 ):
     flags += (f"--admin-api-key={admin_key}",) if admin_key else ()
     with tempfile.TemporaryDirectory() as folder:
@@ -248,7 +255,7 @@ def serving_sglang(
         own |= {"SGLANG_PLUGINS": "weightsync,probe"} if plugin else {}
         command = sglang_command_for(model, *flags, dtype=dtype)
         with _started(
-            Sglang, command, sglang_environment(**own | settings), "/ready", port
+            Sglang, command, sglang_environment(**own | settings), health, port
         ) as server:
             server.headers["Authorization"] = f"Bearer {admin_key}"
             server.probe = Path(folder)

@@ -1,13 +1,12 @@
 """Sends buckets to a stock SGLang, between its calls that begin and end an update.
 
-This is the Python side of SglangSession in trainer_side/gathered/stock/bucket_sender.h.
+This is the Python side of a BucketSender in trainer_side/gathered/stock/bucket_sender.h.
 """
 
 import concurrent.futures
 import contextlib
 import json
 import math
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -32,7 +31,6 @@ class Settings(NamedTuple):
     route: str
     workers: int
     is_engine_on_cpu: bool
-    drains: bool
     gpu: int  # the trainer's, or -1
     bucket_bytes: int
 
@@ -43,93 +41,33 @@ class Session:
     def __init__(self, ask: Ask, settings: Settings, deadline: Deadline) -> None:
         self._ask_with_text, self._settings = ask, settings
         self._answer: concurrent.futures.Future[None] | None = None
-        self._has_flushed = False  # in this update
         self._shared: SharedBucket | None = None
-        self._gloo: BroadcastGroup | None = None
-        self._nccl: BroadcastGroup | None = None
+        self._group: BroadcastGroup | None = None
         if settings.route == "shm":
             # On a CPU, a worker's loader gets the shared memory itself, and may write to it.
             copies = settings.workers if settings.is_engine_on_cpu else 1
             self._shared = SharedBucket(settings.bucket_bytes, copies)
-        if settings.route == "gloo" or settings.drains:
-            self._gloo = self._join(-1, deadline)
-        if settings.route == "nccl":
-            self._nccl = self._join(settings.gpu, deadline)
+        else:
+            self._group = BroadcastGroup(
+                (settings.host, settings.port),
+                settings.workers,
+                settings.gpu if settings.route == "nccl" else -1,
+                lambda path, body, by: ask(path, json.dumps(body), by),
+                deadline,
+            )
 
     def _ask(self, path: str, deadline: Deadline, **body: object) -> None:
         self._ask_with_text(path, json.dumps(body), deadline)
 
-    def _join(self, gpu: int, deadline: Deadline) -> BroadcastGroup:
-        ask, settings = self._ask_with_text, self._settings
-        return BroadcastGroup(
-            (settings.host, settings.port),
-            settings.workers,
-            gpu,
-            lambda path, body, by: ask(path, json.dumps(body), by),
-            deadline,
-        )
-
-    def _begin(self, selector: str, deadline: Deadline) -> None:
+    def start(self, deadline: Deadline) -> None:
         try:
-            self._ask("/begin_weight_update", deadline, selector=selector)
+            self._ask("/begin_weight_update", deadline, selector="target")
         except Error as error:
             if "already open" not in str(error):
                 raise
-            with contextlib.suppress(Error):  # that of a sender which has died
+            with contextlib.suppress(Error):  # ends the update of a sender that has died
                 self._ask("/end_weight_update", deadline)
-            self._ask("/begin_weight_update", deadline, selector=selector)
-
-    def drain(self, deadline: Deadline) -> None:
-        """No route both drains and pauses. But an update waits for the requests in flight, and
-        holds new ones back until it has its tensors. So this begins an update with two tensors
-        that no model loads, and pauses SGLang between them."""
-        assert self._gloo is not None
-        group, is_drained, may_end = self._gloo, threading.Event(), threading.Event()
-        self._ask("/pause_generation", deadline, mode="in_place")  # or `_begin` would drain too
-        self._begin("draft", deadline)
-        self._ask("/continue_generation", deadline, torch_empty_cache=False)
-
-        def send_both() -> None:
-            group.broadcast(torch.zeros(1), Deadline.after(math.inf))
-            is_drained.set()
-            may_end.wait()
-            group.broadcast(torch.zeros(1), Deadline.after(math.inf))
-
-        def update() -> None:
-            """This continues after a timeout, as SGLang would otherwise wait for the tensors."""
-            body: dict[str, Any] = {"names": ["", ""], "dtypes": ["float32"] * 2}
-            body |= {"shapes": [[1]] * 2, "group_name": group.name}
-            body |= {"selector": "draft", "flush_cache": True}
-            try:
-                self._ask("/update_weights_from_distributed", Deadline.after(math.inf), **body)
-                self._has_flushed = True  # before any waiting request could prevent it
-            except Error as error:
-                if "not flushed" not in str(error):
-                    raise
-
-        in_background(send_both)
-        updating = in_background(update)
-        try:
-            while not is_drained.wait(0.01):
-                if updating.done():
-                    updating.result()
-                if deadline.seconds_left() <= 0:
-                    in_background(lambda: self._ask("/end_weight_update", Deadline.after(math.inf)))
-                    raise EngineError(
-                        "SGLang did not finish its requests in flight in time. Raise "
-                        "drain_timeout, or give in_flight='keep' or 'abort'"
-                    )
-            self._ask("/pause_generation", deadline, mode="retract")
-        finally:
-            may_end.set()
-        _await(updating, deadline)
-        self._ask("/end_weight_update", deadline)
-
-    def start(self, deadline: Deadline) -> None:
-        if not self._has_flushed:
-            self._ask("/flush_cache", deadline)
-        self._has_flushed = False
-        self._begin("target", deadline)
+            self._ask("/begin_weight_update", deadline, selector="target")
 
     def send(self, bucket: list[tuple[TensorInfo, int]], deadline: Deadline) -> None:
         """Each tensor is contiguous, at that address on the trainer's device."""
@@ -144,7 +82,7 @@ class Session:
             body["serialized_named_tensors"] = payloads
             self._call("/update_weights_from_tensor", body, deadline)
             return
-        group = self._nccl or self._gloo
+        group = self._group
         assert group is not None
         flattened = torch.cat(parts).to(torch_device(group.gpu))
         body |= {"group_name": group.name, "load_format": "flattened_bucket"}

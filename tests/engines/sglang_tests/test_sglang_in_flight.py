@@ -91,6 +91,17 @@ def test_a_pause_of_the_users_own_outlasts_the_version(in_flight, sglang, versio
     versions.assert_computes(sglang, model)
 
 
+def test_the_warm_up_is_not_taken_for_a_pause_of_the_users_own(versions):
+    model = versions.trainer("full", "a")
+    with serving_sglang(versions.start, health="/model_info") as sglang:
+        sglang.transport = "auto"
+        with sglang.slowed(1), publishing(model, sglang, in_flight="keep") as publisher:
+            assert sglang.is_paused()  # which is how it looks during the warm-up
+            publisher.publish(1).wait()
+        assert not sglang.is_paused()
+        versions.assert_computes(sglang, model)
+
+
 def assert_replies_are_whole_under_load(sglang, versions, steps):
     def generate():
         sampling = {"max_new_tokens": 4, "temperature": 0}
@@ -122,7 +133,7 @@ def test_under_load_each_reply_comes_from_the_one_version_that_it_names(sglang, 
 
 
 @pytest.mark.parametrize("flag", ["--dp-size=2", "--pp-size=2"])
-def test_so_it_does_in_the_layouts_that_take_only_a_folder(flag, versions):
+def test_replies_under_load_come_from_one_version_with_replicas_or_a_pipeline(flag, versions):
     with serving_sglang(versions.start, flag) as sglang:
         sglang.transport = "auto"
         assert_replies_are_whole_under_load(sglang, versions, 12)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,27 @@ def test_an_sglang_before_1_drains_within_its_reload(start, publish_to):
     publish_to(models.llama(), engine).publish(1).wait()
     assert engine.version == "1"
     assert not [given for _, given in engine.calls if "mode" in given]
+
+
+def test_an_sglang_before_1_does_not_load_a_version_after_its_drain_timed_out(start, publish_to):
+    class Busy(Sglang):
+        requests_ended, reload_ended = threading.Event(), threading.Event()
+        get_get_server_info = Sglang.get_server_info
+
+        def post_update_weights_from_disk(self, **given):
+            try:
+                self.requests_ended.wait(60)
+                return super().post_update_weights_from_disk(**given)
+            finally:
+                self.reload_ended.set()
+
+    engine = start(Busy, release="0.5.23")
+    publisher = publish_to(models.llama(), engine, timeout=2, drain_timeout=0.5)
+    with untouched(engine):
+        with pytest.raises(weightsync.EngineError, match=r"Raise drain_timeout.*holds new"):
+            publisher.publish(1).wait()
+        engine.requests_ended.set()
+        assert engine.reload_ended.wait(60)
 
 
 @pytest.mark.parametrize(

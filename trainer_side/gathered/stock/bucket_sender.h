@@ -21,34 +21,26 @@ class BucketSender {
   virtual void finish(Deadline deadline) = 0;
 };
 
-/// SGLang takes tensors only as torch's own objects, so the Python package implements this.
-class SglangSession : public BucketSender {
- public:
-  /// Waits for the requests in flight, and pauses SGLang before any other request begins.
-  virtual void drain(Deadline deadline) = 0;
-};
-
 struct SglangSessionOptions {
   EngineApi admin;
   std::string route;  // "shm", "gloo" or "nccl"
   int workers = 1;
   bool is_engine_on_cpu = false;
-  bool drains = false;
   Device device;             // the trainer's
   int64_t bucket_bytes = 0;  // the largest bucket's
 };
 
-/// Both are empty in a program without Python.
+/// SGLang takes tensors only as torch's own objects, so the Python package supplies these
+/// functions. Both are empty in a program without Python.
 struct TorchRoutes {
   /// Whether the server on that loopback port is an SGLang that sees this process's shared memory.
   std::function<bool(int port)> shares_memory;
-  std::function<std::shared_ptr<SglangSession>(const SglangSessionOptions&, Deadline)> open;
+  std::function<std::shared_ptr<BucketSender>(const SglangSessionOptions&, Deadline)> open;
 };
 
 /// What the choice of a route depends on.
 struct RouteOptions {
   std::string transport;
-  InFlight in_flight = InFlight::kFinish;
   Device device;
   bool can_use_folder = false;
   bool are_tensors_checked = false;  // against the engine's checkpoint, before they are sent

@@ -95,9 +95,8 @@ StockEngines::Route StockEngines::choose_route(
   try {
     if (transport_ == "folder") throw Error("the transport is folder");
     const bool can_use_folder = !failure_of([&] { require_takes_folder(*engine.server, ""); });
-    const DirectRoute route =
-        engine.server->direct_route({transport_, in_flight_, device, can_use_folder,
-                                     engine.compatibility.knows_tensors(), torch_});
+    const DirectRoute route = engine.server->direct_route(
+        {transport_, device, can_use_folder, engine.compatibility.knows_tensors(), torch_});
     connect(route);
     return {route.name};
   } catch (const NcclStuck&) {

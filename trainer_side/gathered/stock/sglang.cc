@@ -7,12 +7,15 @@
 #include "sync/net/socket.h"
 #include "trainer_side/gathered/stock/handoff_dir.h"
 #include "trainer_side/gathered/stock/server.h"
-#include "trainer_side/gathered/stock/sglang_hold.h"
+#include "trainer_side/gathered/stock/sglang_drain.h"
 
 namespace weightsync::trainer_side::stock {
 namespace {
 
 constexpr const char* kReloadRoute = "/update_weights_from_disk";
+constexpr const char* kDrainTimedOut =
+    "SGLang did not finish its requests in flight in time. Raise drain_timeout, or give "
+    "in_flight='keep' or 'abort'";
 
 // SGLang reports quantisation only if a flag asked for it, but the model's name often shows it.
 ServedModel served_by_sglang(const Json& info) {
@@ -93,29 +96,26 @@ class Sglang final : public Server {
   DirectRoute direct_route(const RouteOptions& options) override {
     require_takes_broadcasts();
     if (!options.torch.open) throw Error("SGLang takes tensors only from a trainer in Python");
-    if (has_draft() && options.in_flight == InFlight::kFinish)
-      throw Error("a drain would post-process SGLang's draft model once more");
     const bool is_on_cpu = text_at(info_, "/device") == "cpu";
     const SglangSessionOptions session{.admin = admin_,
                                        .route = route_for(options, is_on_cpu),
                                        .workers = info_.at("tp_size"),
                                        .is_engine_on_cpu = is_on_cpu,
-                                       .drains = options.in_flight == InFlight::kFinish,
                                        .device = options.device};
     return {session.route, [this, session, open = options.torch.open](int64_t bytes, Deadline by) {
               SglangSessionOptions sized = session;
               sized.bucket_bytes = bytes;
-              const std::shared_ptr<SglangSession> opened = open(sized, by);
+              std::shared_ptr<BucketSender> opened = open(sized, by);
               session_ = opened;
-              return std::shared_ptr<BucketSender>(opened);
+              return opened;
             }};
   }
 
   void require_loads_folders() const override {
     if (!has_draft()) return;
     throw Error(
-        "SGLang would load each version into its draft model too. Use the plugin, or give "
-        "in_flight='keep' or 'abort'");
+        "SGLang would load each version into its draft model too, if it reloaded a folder. Use "
+        "the plugin");
   }
 
   // By default the model's name is its path, so a name that follows the path is expected to change.
@@ -138,24 +138,22 @@ class Sglang final : public Server {
     in_flight_ = in_flight;
     may_have_changed_ = has_labelled_ = false;
     waiting_reload_.clear();
+    await_started(deadline);
     previous_version_ = label(deadline);
     owns_pause_ |= previous_version_ == kIncomplete;
     read_state(deadline);
     if (in_flight == InFlight::kFinish) require_none_frozen(deadline);
-    if (const std::shared_ptr<SglangSession> session = session_.lock()) {
-      pause_for(*session, deadline);
-      return;
-    }
-    if (!is_paused_ && !is_before_1_) {
-      if (in_flight == InFlight::kFinish && !lacks_kv_cache_) pause_once_idle(deadline);
-      pause("retract", deadline);
-      return;
-    }
-    // A pause in place leaves requests running, and the cache cannot be cleared under those.
-    // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
-    const bool needs_pause = is_paused_ ? count("num_running_reqs", deadline) > 0
-                                        : in_flight == InFlight::kKeep || lacks_kv_cache_;
-    if (needs_pause) pause("retract", deadline);
+    const bool is_users_pause = is_paused_ && !owns_pause_;
+    const bool drains =
+        in_flight == InFlight::kFinish && !is_paused_ && !lacks_kv_cache_ && !is_before_1_;
+    if (drains) pause_once_idle(deadline);
+    if (!needs_pause(deadline)) return;
+    pause("retract", deadline);
+    owns_pause_ = !is_users_pause;
+    if (session_.expired()) return;  // a reload aborts requests and flushes the cache by itself
+    if (in_flight == InFlight::kAbort)
+      admin_.ask("/abort_request", {{"abort_all", true}}, deadline);
+    if (!drains) admin_.ask("/flush_cache", Json::object(), deadline);
   }
 
   void note_sending() override { may_have_changed_ = true; }
@@ -174,9 +172,7 @@ class Sglang final : public Server {
       answer = http_request(admin_.address, admin_.token, kReloadRoute, request, deadline);
     } catch (const Error&) {
       if (is_paused_ || in_flight_ != InFlight::kFinish || !has_passed(deadline)) throw;
-      throw Error(
-          "SGLang did not finish its requests in flight and load the version in time. Raise "
-          "drain_timeout, or give in_flight='keep' or 'abort'");
+      throw Error(kDrainTimedOut);
     }
     waiting_reload_.clear();
     const bool is_refused = answer.status == 401 || answer.status == 403;
@@ -232,12 +228,8 @@ class Sglang final : public Server {
     const bool has_replicas = info_.value("dp_size", Json(1)) != 1;
     while (true) {
       {
-        const SglangHold hold(admin_, has_replicas, deadline);
-        if (!hold.await_drained(deadline)) {
-          throw Error(
-              "SGLang did not finish its requests in flight in time. Raise drain_timeout, or give "
-              "in_flight='keep' or 'abort'");
-        }
+        SglangDrain drain(admin_, has_replicas, deadline);
+        if (!drain.await_drained(deadline)) throw Error(kDrainTimedOut);
         owns_pause_ = true;
         admin_.ask("/pause_generation", {{"mode", "in_place"}}, deadline);
       }
@@ -271,17 +263,31 @@ class Sglang final : public Server {
     return can_use_nccl ? "nccl" : "gloo";
   }
 
-  // Unlike a reload, a session needs one pause that spans all of its calls.
-  void pause_for(SglangSession& session, Deadline deadline) {
-    const bool is_users_pause = is_paused_ && !owns_pause_;
-    if (in_flight_ == InFlight::kFinish && !is_paused_ && !lacks_kv_cache_) {
-      owns_pause_ = true;
-      session.drain(deadline);
+  // Returns whether the update must pause SGLang in the mode "retract".
+  bool needs_pause(Deadline deadline) const {
+    if (!session_.expired()) return true;
+    // A pause in place leaves requests running, and the cache cannot be flushed under those.
+    if (is_paused_) return count("num_running_reqs", deadline) > 0;
+    // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
+    return !is_before_1_ || in_flight_ == InFlight::kKeep || lacks_kv_cache_;
+  }
+
+  // SGLang reports "not ready" during its warm-up too, which must not be taken for a pause. /ping
+  // fails while SGLang starts, and after a health check has timed out. Only while SGLang starts
+  // does a new health check fail at once.
+  void await_started(Deadline deadline) const {
+    const auto is_unavailable = [&](const char* route, Deadline by) {
+      return http_request(http().address, http().token, route, nullptr, by).status == 503;
+    };
+    while (is_unavailable("/ping", deadline)) {
+      bool is_starting = false;
+      failure_of([&] { is_starting = is_unavailable("/health_generate", after(5)); });
+      if (!is_starting) return;
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      check_interrupt();
+      if (has_passed(deadline))
+        throw Error("SGLang is still starting, or is shutting down. Publish once it is ready");
     }
-    pause("retract", deadline);
-    owns_pause_ = !is_users_pause;
-    if (in_flight_ == InFlight::kAbort)
-      admin_.ask("/abort_request", {{"abort_all", true}}, deadline);
   }
 
   std::string label(Deadline deadline) const { return sglang_label(http(), deadline); }
@@ -306,8 +312,8 @@ class Sglang final : public Server {
     return sum;
   }
 
-  // Throws if requests are in flight that cannot finish. It waits a while first, because SGLang
-  // also reports "not ready" during its warm-up request, which ends by itself.
+  // Throws if requests are in flight that cannot finish. It waits a while first, because a pause
+  // in the mode "abort" may still be ending them.
   void require_none_frozen(Deadline deadline) {
     const Deadline latest = after(std::min(seconds_until(deadline) / 2, 30.0));
     while ((is_paused_ || lacks_kv_cache_) &&
@@ -353,7 +359,7 @@ class Sglang final : public Server {
   bool may_release_memory_;
   bool has_one_host_;
   Json info_;
-  std::weak_ptr<SglangSession> session_;  // if it has expired, versions go through a folder
+  std::weak_ptr<BucketSender> session_;  // if it has expired, versions go through a folder
   bool owns_pause_ = false;  // whether the pause is ours to lift; kept from one update to the next
 
   // The state of the update in progress.
