@@ -46,6 +46,7 @@ class Actor:
         self._model = _model_of(engine, self._options)
         self._publisher: Publisher | None = None
         self._checker: Publisher | None = None  # it has no engines, so it only checks the values
+        self._is_checked = False  # whether `publish` has checked the values of this colocated sync
         self._urls: list[str] = []
         self._layout: Layout = {}
         self._step, self._token = 0, ""
@@ -59,13 +60,18 @@ class Actor:
     def _whole_tensors(self, **_: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], None]:
         self._move(get_device_name())  # verl offloads it again
         # verl loads each tensor as it comes, so NaN must be found before the first one.
+        if not self._is_checked:
+            self._check_values()
+        self._is_checked = False
+        # With FSDP2's offload_policy, the model stays on the CPU.
+        tensors = full_tensors(self._model, **self._of_the_model())
+        return ((name, tensor.to(get_device_name())) for name, tensor in tensors), None
+
+    def _check_values(self) -> None:
         if self._checker is None:
             self._checker = Publisher(self._model, snapshot=False, **self._of_the_model())
         self._checker.publish(self._step).wait()
         self._checker.release()
-        # With FSDP2's offload_policy, the model stays on the CPU.
-        tensors = full_tensors(self._model, **self._of_the_model())
-        return ((name, tensor.to(get_device_name())) for name, tensor in tensors), None
 
     def _move(self, device: str) -> None:
         if self._engine.is_param_offload_enabled:
@@ -101,6 +107,7 @@ class Actor:
                 Ranks(self._publisher._ranks).run_on_rank_zero(self._continue_the_run)
             if not is_repeated:
                 self._log_transports(self._publish_with_retry(self._publisher))
+            self._is_checked = is_colocated
             # A colocated engine needs the GPU memory, but a store's next delta needs the snapshot.
             if is_colocated and not self._options.get("store"):
                 self._publisher.release()
@@ -115,6 +122,7 @@ class Actor:
         own: dict[str, Any] = {"engines": engines}
         if urls:
             own["token"] = token or self._token
+            # Only now is it known that verl runs in its separate mode.
             if self._options.get("require", "all") != "all":
                 raise Error(
                     "verl's rollout workers load whatever their node has received, so every "
@@ -123,7 +131,10 @@ class Actor:
         return Publisher(self._model, **self._options | own)
 
     def _publish_with_retry(self, publisher: Publisher) -> Report:
-        """An error ends verl's job, and a second try reconnects, on another transport if needed."""
+        """Tries a failed transfer once more, because any error ends verl's job.
+
+        The second try reconnects, on another transport if needed, and does not save again.
+        """
         update = publisher.publish(self._step)
         try:
             update.wait("serving")

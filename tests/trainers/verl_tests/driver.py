@@ -54,6 +54,29 @@ class Worker(ActorRolloutRefWorker):
         weightsync.Update.wait = fail
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def record_publishes(self):
+        publish, self.published = weightsync.Publisher.publish, []
+
+        def record(publisher, step, **options):
+            self.published.append(step)
+            return publish(publisher, step, **options)
+
+        weightsync.Publisher.publish = record
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def published_steps(self):
+        return self.published
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def refusal_of(self, options):
+        """Returns the error of a sync in the separate mode, by a new backend with those options."""
+        try:
+            backend = type(self.checkpoint_engine)(0, is_master=self.rank == 0, **options)
+            backend.publish(["http://127.0.0.1:1"], "token", 9)
+        except weightsync.Error as error:
+            return str(error)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def spoil_the_last_tensor(self):
         self.actor.engine.module.get_decoder().norm.weight.data.to_local()[0] = torch.nan
 
@@ -130,6 +153,7 @@ def main(model, results):
     actors.init_model()
     manager = CheckpointEngineManager(rollout.checkpoint_engine, actors, replicas[:1])
     found = {"logits": {}, "after": {}}
+    actors.record_publishes()
     for step in (1, 2, 3, 4):
         found["logits"][step] = actors.train_a_step()[0]
         if step == 2:
@@ -140,6 +164,8 @@ def main(model, results):
             manager.backend = "naive"  # as verl's trainers do for colocated engines
         found.setdefault("metrics", manager.update_weights(step))
         found["after"][step] = actors.logits()[0]
+    manager.update_weights(4)  # verl's separate mode syncs its colocated engines at a sent step
+    found["published"] = actors.published_steps()[0]
     found["calls"] = replicas[0].calls
     actors.drop_the_publisher()
     for step in (1, 2):  # as after a resume from verl's own checkpoint of step 1
@@ -150,6 +176,10 @@ def main(model, results):
         manager.update_weights(5)
     except Exception as error:
         found["refusal"] = str(error)
+    found["refusals"] = {
+        name: actors.refusal_of({name: value})[0]
+        for name, value in (("skip", ["lm_head"]), ("require", 1))
+    }
     Path(results, "found.json").write_text(json.dumps(found))
     ray.shutdown()
 

@@ -83,7 +83,7 @@ def test_the_engines_are_stopped_and_resumed_as_verl_does_it(run):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_colocated_engine_is_woken_and_gets_the_merged_weights(run, rank):
     model, calls = served(run, f"0-{rank}", 4)
-    assert calls == ["weights"]
+    assert calls == ["weights", "kv_cache", "weights"]  # the driver syncs step 4 twice
     assert_computes(model, run, 4)
 
 
@@ -110,6 +110,15 @@ def test_a_failed_transfer_is_tried_again_and_saved_once(run):
 def test_a_colocated_engine_gets_nothing_of_a_model_with_nan(run):
     assert "model.norm.weight holds NaN" in run.refusal
     assert not list(run.results.glob("*-5.pt"))
+
+
+def test_each_step_is_published_once_unless_its_transfer_fails(run):
+    assert run.published == [1, 2, 3, 3, 4]
+
+
+@pytest.mark.parametrize("option", ["skip", "require"])
+def test_an_option_that_would_leave_an_engine_with_other_weights_is_refused(run, option):
+    assert f"Leave out the option `{option}`" in run.refusals[option]
 
 
 def test_a_job_that_restarts_at_an_earlier_step_continues_the_folders_run(run):
