@@ -70,6 +70,7 @@ void check_gpu(const std::vector<Path>& folders, Machine& machine) {
   try {
     gpu::driver::require();
     const auto [free, total] = gpu::driver::memory_info(0);
+    machine.has_cuda = true;
     machine.findings.push_back({"CUDA", Finding::kWorks,
                                 cat("cuda:0 has ", free >> 20, " of ", total >> 20, " MiB free")});
   } catch (const Error& error) {
@@ -122,7 +123,7 @@ Machine check_machine() {
   Machine machine{{check_processor(), check_shared_memory(), check_packages(folders)}};
   check_gpu(folders, machine);
   check_rdma(machine);
-  if (machine.rdma == RdmaDevices::kCard && !failure_of(gpu::driver::require))
+  if (machine.rdma == RdmaDevices::kCard && machine.has_cuda)
     machine.findings.push_back(check_gpu_direct());
   return machine;
 }

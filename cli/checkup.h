@@ -21,6 +21,7 @@ struct Finding {
 
 struct Machine {
   std::vector<Finding> findings;
+  bool has_cuda = false;
   int nccl = 0;  // NCCL's version, or 0 if it cannot be used
   RdmaDevices::Kind rdma = RdmaDevices::kNone;
 };

@@ -25,17 +25,12 @@ std::string sizes_and_times_in(const Path& checkpoint) {
   return dump_json(files);
 }
 
-// See Version::id.
-std::string trainer_in(const std::string& version_id) {
-  return version_id.substr(0, version_id.find('-'));
-}
-
 // Returns whether the relay has, or may have, a newer version from a trainer. That can hold even
 // after the trainer has gone.
 bool is_outdated(const std::string& version_id, const Json& relay) {
-  const uint64_t sequence = std::strtoull(&version_id[version_id.find('-') + 1], nullptr, 10);
+  const Version version = Version::from_id(version_id);
   return relay.at("trainer_connected") == true ||
-         novelty_for(relay, trainer_in(version_id), sequence) != Novelty::kNew;
+         version_age_for(relay, version.incarnation, version.sequence) != VersionAge::kNew;
 }
 
 // Returns whether serving a checkpoint that existed before the relay started would undo what the
@@ -45,7 +40,7 @@ bool would_roll_back(const CheckpointMetadata& metadata, const Json& engine) {
   const Json& rolled_back = engine.at("rolled_back");
   if (!rolled_back.is_null() && rolled_back.at("version") == metadata.step) return true;
   if (engine.at("version").is_null()) return false;
-  if (has_fenced(engine, trainer_in(metadata.version_id))) return true;
+  if (has_fenced(engine, Version::from_id(metadata.version_id).incarnation)) return true;
   if (engine["version"] != metadata.step) return engine["version"] > metadata.step;
   const bool was_pushed = engine.at("order").at("overrides") > 0;  // perhaps in another dtype
   return !was_pushed && !is_same_version(engine, metadata.step, metadata.version_id);

@@ -152,7 +152,7 @@ Empty Worker::join(const SessionId& session, Deadline deadline) {
   return {};
 }
 
-OpenAnswer Worker::open_peer(const OpenPeerStep& offer, Deadline /*deadline*/) {
+OpenAnswer Worker::open_peer(const OpenPeerRequest& offer, Deadline /*deadline*/) {
   const std::shared_ptr<Session> session = sessions_.find(offer.session);
   if (!session->transport.fans_out || !data_listener_)
     throw Error("it cannot take versions from a peer");

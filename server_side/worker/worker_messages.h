@@ -35,7 +35,7 @@ struct WorkerOpen {
   std::optional<StoreReadRequest> from_store;  // replaces the request's transport
 };
 
-struct OpenPeerStep {
+struct OpenPeerRequest {
   SessionId session;
   std::string key;  // that the peer's connections open with
 };
@@ -72,7 +72,7 @@ struct AbortStep {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ServedSums, sums, repacked)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WorkerOpen, request, session, kept_slots, from_store)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenPeerStep, session, key)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OpenPeerRequest, session, key)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateStep, attempt, update)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageStep, attempt, request, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PauseStep, step, pins, pin_timeout)

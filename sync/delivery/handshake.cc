@@ -118,6 +118,7 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
   const bool may_have_copies =
       std::ranges::adjacent_find(pairs.ranks, std::not_equal_to()) != pairs.ranks.end();
   const std::string plan_hash = hash_of(planned, request);
+  const int64_t full_bytes = payload_of(planned);
   std::string refusals;
   std::vector<std::string> notes;
   for (const Transport& transport : transports) {
@@ -127,10 +128,8 @@ SenderSession handshake(Group& group, const EngineHandle& engine, const PlannedE
     // A transport that hangs must leave time for the next one.
     const Deadline by =
         &transport == &transports.back() ? deadline : after(seconds_until(deadline) / 2);
-    SenderSession connection{.transport = transport,
-                             .full_bytes = payload_of(planned),
-                             .notes = notes,
-                             .plan_hash = plan_hash};
+    SenderSession connection{
+        .transport = transport, .full_bytes = full_bytes, .notes = notes, .plan_hash = plan_hash};
     const auto refusal = failure_of([&] {
       if (!opened.refusal.empty()) throw Error(opened.refusal);
       connection.session = {opened.session, credentials.incarnation};

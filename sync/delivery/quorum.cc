@@ -56,7 +56,7 @@ size_t Requirement::of(size_t listed) const {
 Error shortfall(std::vector<EngineFailure> absent, size_t listed, size_t required) {
   if (absent.empty())
     return {Error::kEngine, cat(required, " engines, as only ", listed, " are listed")};
-  // A caller may try again after an engine's failure, so that must not hide that it is fenced.
+  // Callers retry after kEngine, but must stop after kFenced. So kFenced is reported first.
   const auto fenced = std::ranges::find(absent, Error::kFenced, kind_of);
   if (fenced != absent.end() && kind_of(absent.front()) == Error::kEngine)
     std::swap(*fenced, absent.front());

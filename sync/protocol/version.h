@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstdlib>
 #include <string>
 #include <string_view>
 
@@ -29,6 +30,12 @@ struct Version {
   std::string digest;
 
   std::string id() const { return cat(incarnation, "-", sequence, "-", digest); }
+  /// Returns the incarnation and the sequence number in that id. The other members stay empty.
+  static Version from_id(const std::string& id) {
+    const size_t dash = id.find('-');
+    return {.incarnation = id.substr(0, dash),
+            .sequence = std::strtoull(&id[dash + 1], nullptr, 10)};
+  }
 };
 
 }  // namespace weightsync

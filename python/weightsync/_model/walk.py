@@ -87,9 +87,8 @@ class Walk:
         self._skips = naming.skips if naming and naming.has_skips else None
         self.skipped: list[str] = []  # the prefixes of whole modules
         self.merges = merges
-        self.is_repeatable = (
-            True  # False once it has read something that fingerprints.py does not record
-        )
+        # False once the walk has read something that fingerprints.py does not record.
+        self.is_repeatable = True
         self.has_adapter_layers = False
         self.entries: list[Entry] = []
         self.stored: StoredLayout | None = None

@@ -6,26 +6,26 @@
 namespace weightsync {
 namespace {
 
-std::vector<RdmaEnd> rdma_ends(const std::vector<Json>& descriptions) {
-  std::vector<RdmaEnd> ends;
+std::vector<RdmaEndpointInfo> rdma_endpoints(const std::vector<Json>& descriptions) {
+  std::vector<RdmaEndpointInfo> endpoints;
   try {
     for (const Json& end : descriptions) {
-      if (!end.is_null()) ends.push_back(end);
+      if (!end.is_null()) endpoints.push_back(end);
     }
   } catch (const Json::exception&) {
     throw Error("a description of RDMA devices is malformed");
   }
-  if (ends.empty()) throw Error("the engine has not described its RDMA devices");
-  return ends;
+  if (endpoints.empty()) throw Error("the engine has not described its RDMA devices");
+  return endpoints;
 }
 
 Json plan_rdma(const std::vector<Json>& ranks, const std::vector<Json>& workers) {
-  std::vector<RdmaEnd> ends = rdma_ends(ranks);
-  const RdmaEnd first = ends.front();
-  std::ranges::copy(rdma_ends(workers), std::back_inserter(ends));
-  if (first.is_auto && ends.back().has_certificate) throw Error(cannot_encrypt("rdma"));
+  std::vector<RdmaEndpointInfo> endpoints = rdma_endpoints(ranks);
+  const RdmaEndpointInfo first = endpoints.front();
+  std::ranges::copy(rdma_endpoints(workers), std::back_inserter(endpoints));
+  if (first.is_auto && endpoints.back().has_certificate) throw Error(cannot_encrypt("rdma"));
   RdmaDevices all = first.devices;
-  for (const auto& [host, devices, is_auto, has_certificate] : ends) {
+  for (const auto& [host, devices, is_auto, has_certificate] : endpoints) {
     if (first.is_auto && devices.kind != RdmaDevices::kCard)
       throw Error(cat(host, " has no RDMA card, but only ", devices.backend()));
     if ((devices.kind == RdmaDevices::kLoopback) != (all.kind == RdmaDevices::kLoopback)) {
@@ -50,7 +50,7 @@ Transport rdma_transport() {
           .listen = listen_rdma,
           .dial = dial_rdma,
           .describe = [](const Endpoint& rank) -> Json {
-            return RdmaEnd{host_name(), nixl::require(), !rank.is_named};
+            return RdmaEndpointInfo{host_name(), nixl::require(), !rank.is_named};
           },
           .plan = plan_rdma,
           .has_rdma_card = [] { return rdma_devices().kind == RdmaDevices::kCard; }};

@@ -27,13 +27,13 @@ struct RdmaSource {
 constexpr int64_t kRdmaProbeBytes = 4096;
 
 /// What `Transport::plan` needs to know of a rank or a worker.
-struct RdmaEnd {
+struct RdmaEndpointInfo {
   std::string host;
   RdmaDevices devices;
   bool is_auto = false;          // for a rank: the user has not named the transport
   bool has_certificate = false;  // for a worker
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaEnd, host, devices, is_auto, has_certificate)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaEndpointInfo, host, devices, is_auto, has_certificate)
 
 std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine);
 std::unique_ptr<Sender> dial_rdma(const Endpoint& rank, const std::string& address,

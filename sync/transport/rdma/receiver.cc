@@ -181,7 +181,7 @@ class RdmaChunkReader final : public ChunkReader {
 
 class RdmaReceiver final : public FramedReceiver {
  public:
-  RdmaReceiver(const Endpoint& engine, RdmaEnd own)
+  RdmaReceiver(const Endpoint& engine, RdmaEndpointInfo own)
       : FramedReceiver(engine.tcp_listener(), engine.key, kNoWindow, kReadingThreads),
         device_(engine.device),
         own_(std::move(own)) {}
@@ -231,7 +231,7 @@ class RdmaReceiver final : public FramedReceiver {
   }
 
   const Device device_;
-  const RdmaEnd own_;
+  const RdmaEndpointInfo own_;
   std::vector<RdmaSource> probes_;
   std::mutex mutex_;  // guards the creation of `state_`
   std::optional<ReadState> state_;
@@ -240,7 +240,7 @@ class RdmaReceiver final : public FramedReceiver {
 }  // namespace
 
 std::unique_ptr<TransportReceiver> listen_rdma(const Endpoint& engine) {
-  RdmaEnd own{.host = host_name(), .has_certificate = engine.certificate != nullptr};
+  RdmaEndpointInfo own{.host = host_name(), .has_certificate = engine.certificate != nullptr};
   try {
     own.devices = nixl::require();
   } catch (const Error& error) {

@@ -125,8 +125,8 @@ TEST(RdmaPlan, TakesOnlyCardsAndNoEncryptedEngineUnlessItIsNamed) {
   const RdmaDevices software{RdmaDevices::kSoftware, {"rxe0"}};
   const auto plan = [&](bool is_auto, const RdmaDevices& engine, bool has_certificate = false) {
     return rdma_transport()
-        .plan({RdmaEnd{"a", card, is_auto}, nullptr},
-              {RdmaEnd{"b", engine, false, has_certificate}})
+        .plan({RdmaEndpointInfo{"a", card, is_auto}, nullptr},
+              {RdmaEndpointInfo{"b", engine, false, has_certificate}})
         .at("backend");
   };
   EXPECT_EQ(plan(true, card), "UCX on mlx5_0");
