@@ -32,7 +32,7 @@ def by_folder(sglang: Any, model: Any, folder: Path) -> Times:
 
 def session_for(sglang: Any, model: Any, route: str) -> Session:
     size = sum(each.numel() * 2 for each in model.parameters())
-    settings = Settings("127.0.0.1", int(sglang.url.split(":")[2]), route, 2, True, False, -1, size)
+    settings = Settings("127.0.0.1", int(sglang.url.split(":")[2]), route, 2, True, -1, size)
 
     def ask(path: str, body: str, deadline: Deadline) -> None:
         with sglang.open(path, json.loads(body)) as answer:
@@ -50,6 +50,7 @@ def by_session(sglang: Any, model: Any, session: Session) -> Times:
     ]
     paused, deadline = time.perf_counter(), Deadline.after(SECONDS)
     sglang.ask("/pause_generation", {"mode": "retract"})
+    sglang.ask("/flush_cache", {})
     session.start(deadline)
     session.send(bucket, deadline)
     session.finish(deadline)
