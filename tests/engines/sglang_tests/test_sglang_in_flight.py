@@ -1,6 +1,7 @@
 """What a version does to the requests of a real SGLang, with and without the plugin."""
 
 import contextlib
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -95,11 +96,31 @@ def test_the_warm_up_is_not_taken_for_a_pause_of_the_users_own(versions):
     model = versions.trainer("full", "a")
     with serving_sglang(versions.start, health="/model_info") as sglang:
         sglang.transport = "auto"
-        with sglang.slowed(1), publishing(model, sglang, in_flight="keep") as publisher:
+        with sglang.slowed(1), publishing(model, sglang, in_flight="abort") as publisher:
             assert sglang.is_paused()  # which is how it looks during the warm-up
             publisher.publish(1).wait()
-        assert not sglang.is_paused()
+        outside.until(lambda: not sglang.is_paused())
         versions.assert_computes(sglang, model)
+
+
+def test_after_a_failed_health_check_only_a_real_pause_outlasts_the_version(versions):
+    server = serving_sglang(versions.start, SGLANG_HEALTH_CHECK_TIMEOUT="2")
+    with ThreadPoolExecutor() as pool, server as sglang:
+        for sglang.transport, is_paused in itertools.product(("auto", "folder"), (False, True)):
+            sglang.ask("/pause_generation", {"mode": "retract"})
+            with pytest.raises(OSError, match="503"):
+                sglang.ask("/health_generate")
+            if not is_paused:
+                sglang.ask("/continue_generation", {})
+            with pytest.raises(OSError, match="503"):
+                sglang.ask("/ping")
+            model = versions.trainer("full", "ab"[is_paused])
+            with publishing(model, sglang) as publisher:
+                publisher.publish(1).wait()
+            request = pool.submit(sglang.generate, 1)
+            assert bool(wait([request], 3 if is_paused else 60).not_done) == is_paused
+            sglang.ask("/continue_generation", {})
+            versions.assert_computes(sglang, model)
 
 
 def assert_replies_are_whole_under_load(sglang, versions, steps):

@@ -13,9 +13,11 @@ namespace weightsync::trainer_side::stock {
 namespace {
 
 constexpr const char* kReloadRoute = "/update_weights_from_disk";
-constexpr const char* kDrainTimedOut =
-    "SGLang did not finish its requests in flight in time. Raise drain_timeout, or give "
-    "in_flight='keep' or 'abort'";
+
+Error drain_timed_out(std::string_view unfinished) {
+  return Error(cat("SGLang did not ", unfinished,
+                   " in time. Raise drain_timeout, or give in_flight='keep' or 'abort'"));
+}
 
 // SGLang reports quantisation only if a flag asked for it, but the model's name often shows it.
 ServedModel served_by_sglang(const Json& info) {
@@ -42,8 +44,22 @@ std::string sglang_label(const EngineApi& http, Deadline deadline) {
   return text_at(info, "/weight_version");
 }
 
+// SGLang is "not ready" while it is paused, but also during its warm-up, and after a health check
+// has timed out. /ping fails only in the last two cases. An invalid request then tells whether
+// SGLang is paused as well: a pause holds the request, and otherwise SGLang refuses it without its
+// scheduler.
 bool is_sglang_paused(const EngineApi& http, Deadline deadline) {
-  return http_request(http.address, {}, "/ready", nullptr, deadline).status == 503;
+  if (http_request(http.address, {}, "/ready", nullptr, deadline).status != 503) return false;
+  if (http_request(http.address, http.token, "/ping", nullptr, deadline).status != 503) return true;
+  const Json invalid{{"input_ids", Json::array({1})}, {"sampling_params", {{"temperature", -1}}}};
+  const Deadline soon = after(std::min(seconds_until(deadline) / 2, 3.0));
+  try {
+    http_request(http.address, http.token, "/generate", invalid, soon);
+  } catch (const Error&) {
+    if (has_passed(soon)) return true;
+    throw;
+  }
+  return false;
 }
 
 // Returns the API with the admin key, after testing the key with an empty reload request. That
@@ -138,7 +154,6 @@ class Sglang final : public Server {
     in_flight_ = in_flight;
     may_have_changed_ = has_labelled_ = false;
     waiting_reload_.clear();
-    await_started(deadline);
     previous_version_ = label(deadline);
     owns_pause_ |= previous_version_ == kIncomplete;
     read_state(deadline);
@@ -172,7 +187,7 @@ class Sglang final : public Server {
       answer = http_request(admin_.address, admin_.token, kReloadRoute, request, deadline);
     } catch (const Error&) {
       if (is_paused_ || in_flight_ != InFlight::kFinish || !has_passed(deadline)) throw;
-      throw Error(kDrainTimedOut);
+      throw drain_timed_out("finish its requests in flight and load the version");
     }
     waiting_reload_.clear();
     const bool is_refused = answer.status == 401 || answer.status == 403;
@@ -229,7 +244,7 @@ class Sglang final : public Server {
     while (true) {
       {
         SglangDrain drain(admin_, has_replicas, deadline);
-        if (!drain.await_drained(deadline)) throw Error(kDrainTimedOut);
+        if (!drain.await_drained(deadline)) throw drain_timed_out("finish its requests in flight");
         owns_pause_ = true;
         admin_.ask("/pause_generation", {{"mode", "in_place"}}, deadline);
       }
@@ -270,24 +285,6 @@ class Sglang final : public Server {
     if (is_paused_) return count("num_running_reqs", deadline) > 0;
     // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
     return !is_before_1_ || in_flight_ == InFlight::kKeep || lacks_kv_cache_;
-  }
-
-  // SGLang reports "not ready" during its warm-up too, which must not be taken for a pause. /ping
-  // fails while SGLang starts, and after a health check has timed out. Only while SGLang starts
-  // does a new health check fail at once.
-  void await_started(Deadline deadline) const {
-    const auto is_unavailable = [&](const char* route, Deadline by) {
-      return http_request(http().address, http().token, route, nullptr, by).status == 503;
-    };
-    while (is_unavailable("/ping", deadline)) {
-      bool is_starting = false;
-      failure_of([&] { is_starting = is_unavailable("/health_generate", after(5)); });
-      if (!is_starting) return;
-      std::this_thread::sleep_for(std::chrono::milliseconds(100));
-      check_interrupt();
-      if (has_passed(deadline))
-        throw Error("SGLang is still starting, or is shutting down. Publish once it is ready");
-    }
   }
 
   std::string label(Deadline deadline) const { return sglang_label(http(), deadline); }

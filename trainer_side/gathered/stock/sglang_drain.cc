@@ -5,8 +5,8 @@
 namespace weightsync::trainer_side::stock {
 
 // Each call waits for the running requests, and SGLang then refuses it because no update is open.
-// The plugin's route is preferred, because it names no handler and so can never end another
-// sender's update. But with replicas SGLang refuses that route without waiting.
+// A call to SGLang's own /plugin_weight_update that names no handler can never affect an update.
+// With replicas SGLang refuses that route without waiting, so /end_weight_update is called instead.
 SglangDrain::SglangDrain(const EngineApi& admin, bool has_replicas, Deadline deadline) {
   constexpr int kCalls = 8;
   const auto keep_calling = [this, admin, has_replicas, deadline] {
