@@ -106,8 +106,10 @@ class Actor:
                 self._publisher, self._urls = self._publisher_for(urls, token), urls
                 Ranks(self._publisher._ranks).run_on_rank_zero(self._continue_the_run)
             if not is_repeated:
-                self._log_transports(self._publish_with_retry(self._publisher))
-            self._is_checked = is_colocated
+                report = self._publish_with_retry(self._publisher)
+                self._log_transports(report)
+                # A step that saves may check only the tensors that it saves.
+                self._is_checked = is_colocated and report.checkpoint is None
             # A colocated engine needs the GPU memory, but a store's next delta needs the snapshot.
             if is_colocated and not self._options.get("store"):
                 self._publisher.release()

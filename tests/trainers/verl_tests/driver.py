@@ -58,7 +58,8 @@ class Worker(ActorRolloutRefWorker):
         publish, self.published = weightsync.Publisher.publish, []
 
         def record(publisher, step, **options):
-            self.published.append(step)
+            if publisher is self.checkpoint_engine._actor._publisher:
+                self.published.append(step)
             return publish(publisher, step, **options)
 
         weightsync.Publisher.publish = record
@@ -68,11 +69,12 @@ class Worker(ActorRolloutRefWorker):
         return self.published
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def refusal_of(self, options):
-        """Returns the error of a sync in the separate mode, by a new backend with those options."""
+    def refusal_of(self, urls, options):
+        """Returns the error of a sync by a new backend. `urls` is None for colocated engines."""
         try:
             backend = type(self.checkpoint_engine)(0, is_master=self.rank == 0, **options)
-            backend.publish(["http://127.0.0.1:1"], "token", 9)
+            backend.publish(urls, "token", 9)
+            self.actor.engine.get_per_tensor_param()
         except weightsync.Error as error:
             return str(error)
 
@@ -177,9 +179,11 @@ def main(model, results):
     except Exception as error:
         found["refusal"] = str(error)
     found["refusals"] = {
-        name: actors.refusal_of({name: value})[0]
+        name: actors.refusal_of(["http://127.0.0.1:1"], {name: value})[0]
         for name, value in (("skip", ["lm_head"]), ("require", 1))
     }
+    adapters = {"folder": f"{results}/adapters", "every": 1, "export": "trainable"}
+    found["refusals"]["adapter"] = actors.refusal_of(None, {"checkpoints": adapters})[0]
     Path(results, "found.json").write_text(json.dumps(found))
     ray.shutdown()
 

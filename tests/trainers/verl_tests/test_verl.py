@@ -112,6 +112,11 @@ def test_a_colocated_engine_gets_nothing_of_a_model_with_nan(run):
     assert not list(run.results.glob("*-5.pt"))
 
 
+def test_nan_in_a_frozen_weight_is_found_at_a_step_that_saves_only_trained_ones(run):
+    assert "model.norm.weight holds NaN" in run.refusals["adapter"]
+    assert (run.results / "adapters/step-9").exists()
+
+
 def test_each_step_is_published_once_unless_its_transfer_fails(run):
     assert run.published == [1, 2, 3, 3, 4]
 
