@@ -55,9 +55,10 @@ TEST(Nccl, ASendIsAbortedWithNoHelpFromTheThreadThatQueuedIt) {
     Communicator engine(0, [] { return true; });
     Communicator rank(1, [&] { return connected.load(); });
     const gpu::nccl::Id id = gpu::nccl::new_id();
-    const std::shared_ptr<Memory> memory = gpu::allocate(1, 64);
-    const Communicator::Transfer send{.data = memory->data(), .size = 64};
-    const Communicator::Transfer receive{Communicator::Transfer::kReceive, 1, memory->data(), 64};
+    const std::shared_ptr<Memory> source = gpu::allocate(1, 64);
+    const std::shared_ptr<Memory> target = gpu::allocate(0, 64);
+    const Communicator::Transfer send{.data = source->data(), .size = 64};
+    const Communicator::Transfer receive{Communicator::Transfer::kReceive, 1, target->data(), 64};
     const auto connect = [&](Communicator& end, int place, const Communicator::Transfer& first) {
       end.join(id, place, 2, after(30));
       end.queue({&first, 1}, after(30));
