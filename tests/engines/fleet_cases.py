@@ -9,14 +9,16 @@ import outside
 import weightsync
 
 # With no snapshot, a first pass over the buckets only checks the model, and the second sends it.
-DYING_TRAINER = """
-import os, sys, transformers, weightsync
+# This trainer stops once it has sent its first bucket.
+STOPPING_TRAINER = """
+import sys, time, transformers, weightsync
 fractions = []
-def die_in_the_second_pass(done):
-    if fractions and done < fractions[-1]:
-        os.kill(os.getpid(), 9)
+def stop_in_the_second_pass(done):
+    if fractions != sorted(fractions):
+        print("stopped", flush=True)
+        time.sleep(600)
     fractions.append(done)
-weightsync.Publisher._on_bucket = staticmethod(die_in_the_second_pass)
+weightsync.Publisher._on_bucket = staticmethod(stop_in_the_second_pass)
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 options = {"transport": "tcp", "snapshot": False, "token": sys.argv[3] or None}
 weightsync.Publisher(model, engines=sys.argv[2], **options).publish(5).wait()
@@ -34,7 +36,13 @@ def assert_outlives_a_trainer_that_dies_in_the_transfer(engine, versions, token=
     with weightsync.Publisher(model, engines=engine.url, token=token) as publisher:
         publisher.publish(4).wait()
     arguments = [versions.folder("full", "b"), engine.url, token or ""]
-    assert subprocess.run([sys.executable, "-c", DYING_TRAINER, *arguments]).returncode == -9
+    command = [sys.executable, "-c", STOPPING_TRAINER, *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+        try:
+            assert "stopped\n" in trainer.stdout
+            outside.until(lambda: status_of(engine, token)["state"] == "staging")
+        finally:
+            trainer.kill()
     outside.until(lambda: status_of(engine, token)["last_error"])
     assert (engine.is_paused(), engine.version()) == (False, "4")
     versions.assert_computes(engine, model)
