@@ -12,7 +12,8 @@
 namespace weightsync {
 namespace {
 
-constexpr int64_t kSize = 40 << 20;  // more than the window of credits
+constexpr double kLongestTransfer = 120;  // seconds; over Soft-RoCE in QEMU, some take about 30
+constexpr int64_t kSize = 40 << 20;       // more than the window of credits
 
 // The ranks are reused across tests, so each link but the first is opened in an old process.
 std::array<std::unique_ptr<RemoteRank>, 2> ranks;
@@ -65,7 +66,7 @@ class Transports : public testing::TestWithParam<Route> {
   static std::future<int> send(int rank, uint64_t sequence, const std::vector<Chunk>& chunks,
                                int64_t size = kSize) {
     ranks[rank]->start(sequence, size, chunks);
-    return std::async(std::launch::async, [=] { return ranks[rank]->finish(30); });
+    return std::async(std::launch::async, [=] { return ranks[rank]->finish(kLongestTransfer); });
   }
 
   const std::string key = random_key();
@@ -107,7 +108,7 @@ TEST_P(Transports, DeliversMoreThanAnyBufferHoldsInAnyOrder) {
   auto first = send(0, 1, {{0, kCut, kLarge - kCut, kCut}, {0, 999, kCut - 999, 999}}, kLarge);
   auto second = send(1, 1, {{0, 0, 999, 0}});
   EXPECT_FALSE(data_receiver->has_received());
-  data_receiver->receive(1, large, after(30));
+  data_receiver->receive(1, large, after(kLongestTransfer));
   EXPECT_EQ(large.count, kLarge);
   EXPECT_TRUE(large.holds(pattern(1, kLarge)));
 }
@@ -119,7 +120,7 @@ TEST_P(Transports, DeliversSomeColumnsOfMoreThanAnyBufferHolds) {
   OneSlot columns(device(0), kRows * kGaps.run);
   auto first = send(0, 1, {{0, 0, 10, 0}});
   auto second = send(1, 1, {{0, 10, kRows * kGaps.run - 10, 10, kGaps}}, kRows * kRow);
-  data_receiver->receive(1, columns, after(30));
+  data_receiver->receive(1, columns, after(kLongestTransfer));
   EXPECT_TRUE(data_receiver->has_received());
   const std::vector<std::byte> matrix = pattern(1, kRows * kRow);
   std::vector<std::byte> expected;
