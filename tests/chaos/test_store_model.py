@@ -111,5 +111,6 @@ class Followers(Machine):
                 assert_same(model, dict(self.log).get(step) or tensors(999, ROWS))
 
 
+@pytest.mark.timeout(7200)
 def test_no_sequence_serves_a_wrong_or_a_stale_version():
     run_sequences(Followers, 250, length=25)
