@@ -30,7 +30,8 @@ std::string sizes_and_times_in(const Path& checkpoint) {
 bool is_outdated(const std::string& version_id, const Json& relay) {
   const Version version = Version::from_id(version_id);
   return relay.at("trainer_connected") == true ||
-         version_age_for(relay, version.incarnation, version.sequence) != VersionAge::kNew;
+         compare_with_engine(relay, version.incarnation, version.sequence) !=
+             VersionComparison::kNew;
 }
 
 // Returns whether serving a checkpoint that existed before the relay started would undo what the

@@ -144,8 +144,8 @@ Source source_at(const Address& peer, const CallOptions& access) {
 }
 
 bool is_same_version(const Json& version, int64_t step, const std::string& id) {
-  const auto digest_in = [](const std::string& text) { return text.substr(text.rfind('-') + 1); };
-  return version.at("version") == step && digest_in(version.at("version_id")) == digest_in(id);
+  return version.at("version") == step &&
+         Version::from_id(version.at("version_id")).digest == Version::from_id(id).digest;
 }
 
 std::string note_on_unexpected(const std::vector<std::string>& names) {

@@ -26,9 +26,9 @@ bool is_overtaken(const StoreEntry& entry, const Json& status) {
       (holder.is_null() || holder.at("incarnation") != writer))
     return true;
   // A rollback has the sequence number of the version that it undoes.
-  const VersionAge age = version_age_for(status, writer, entry.sequence());
-  return age == VersionAge::kOutdated ||
-         (age == VersionAge::kCurrent && entry.kind != StoreEntry::kRollback);
+  const VersionComparison comparison = compare_with_engine(status, writer, entry.sequence());
+  return comparison == VersionComparison::kOutdated ||
+         (comparison == VersionComparison::kCurrent && entry.kind != StoreEntry::kRollback);
 }
 
 }  // namespace

@@ -10,8 +10,7 @@ constexpr double kLongestAnchorPause = 600;  // seconds
 
 std::string served_digest_in(const Json& status) {
   if (status.at("version_id").is_null() || status.at("state") == "broken") return "";
-  const std::string id = status["version_id"];
-  return id.substr(id.rfind('-') + 1);
+  return Version::from_id(status["version_id"]).digest;
 }
 
 }  // namespace

@@ -152,11 +152,11 @@ Empty Worker::join(const SessionId& session, Deadline deadline) {
   return {};
 }
 
-OpenAnswer Worker::open_peer(const OpenPeerRequest& offer, Deadline /*deadline*/) {
-  const std::shared_ptr<Session> session = sessions_.find(offer.session);
+OpenAnswer Worker::open_peer(const OpenPeerRequest& request, Deadline /*deadline*/) {
+  const std::shared_ptr<Session> session = sessions_.find(request.session);
   if (!session->transport.fans_out || !data_listener_)
     throw Error("it cannot take versions from a peer");
-  const Endpoint own = endpoint_for(offer.key, kPeerConnections);
+  const Endpoint own = endpoint_for(request.key, kPeerConnections);
   return {.session = own.key,
           .addresses = {{options_.data_host, session->peers->listen(session->transport, own)}}};
 }

@@ -68,7 +68,7 @@ class Worker final : public Service {
   Empty activate(const std::string& session, Deadline deadline);
   Empty end(const std::string& session, Deadline deadline);
   /// The calls that link a session to its peers. `dial_peer` has only its own peer's address.
-  OpenAnswer open_peer(const OpenPeerRequest& offer, Deadline deadline);
+  OpenAnswer open_peer(const OpenPeerRequest& request, Deadline deadline);
   Empty dial_peer(const DialPeerRequest& request, Deadline deadline);
   Empty attach_peer(const SessionId& session, Deadline deadline);
   WorkerStaging staging(const StagingForecastRequest& request, Deadline deadline);

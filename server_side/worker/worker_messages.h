@@ -35,6 +35,7 @@ struct WorkerOpen {
   std::optional<StoreReadRequest> from_store;  // replaces the request's transport
 };
 
+/// Asks a worker to accept a session's versions from its peer in another engine, for fan-out.
 struct OpenPeerRequest {
   SessionId session;
   std::string key;  // that the peer's connections open with

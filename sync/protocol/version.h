@@ -30,11 +30,12 @@ struct Version {
   std::string digest;
 
   std::string id() const { return cat(incarnation, "-", sequence, "-", digest); }
-  /// Returns the incarnation and the sequence number in that id. The other members stay empty.
+  /// The inverse of `id()`. An id does not hold the step, which is therefore 0.
   static Version from_id(const std::string& id) {
     const size_t dash = id.find('-');
     return {.incarnation = id.substr(0, dash),
-            .sequence = std::strtoull(&id[dash + 1], nullptr, 10)};
+            .sequence = std::strtoull(&id[dash + 1], nullptr, 10),
+            .digest = id.substr(id.rfind('-') + 1)};
   }
 };
 

@@ -21,13 +21,14 @@ bool has_fenced(const Json& status, const std::string& trainer) {
   return !holder.is_null() && std::ranges::count(holder.at("replaces"), Json(trainer)) > 0;
 }
 
-VersionAge version_age_for(const Json& status, const std::string& trainer, uint64_t sequence) {
-  if (has_fenced(status, trainer)) return VersionAge::kOutdated;
+VersionComparison compare_with_engine(const Json& status, const std::string& trainer,
+                                      uint64_t sequence) {
+  if (has_fenced(status, trainer)) return VersionComparison::kOutdated;
   const VersionOrder last = status.at("order");
-  if (last.trainer != trainer || sequence > last.sequence) return VersionAge::kNew;
-  if (sequence < last.sequence) return VersionAge::kOutdated;
+  if (last.trainer != trainer || sequence > last.sequence) return VersionComparison::kNew;
+  if (sequence < last.sequence) return VersionComparison::kOutdated;
   const bool has_lost_it = last.overrides == 0 && status.at("version").is_null();
-  return has_lost_it ? VersionAge::kNew : VersionAge::kCurrent;
+  return has_lost_it ? VersionComparison::kNew : VersionComparison::kCurrent;
 }
 
 }  // namespace weightsync

@@ -44,7 +44,7 @@ inline VersionOrder later_of(const VersionOrder& first, const VersionOrder& seco
 }
 
 /// How a trainer's version compares with what an engine has had.
-enum class VersionAge : uint8_t {
+enum class VersionComparison : uint8_t {
   kNew,
   kCurrent,  // the last version that the engine has taken from any trainer
   kOutdated  // the engine has had a later version of that trainer, or has fenced the trainer
@@ -52,7 +52,8 @@ enum class VersionAge : uint8_t {
 
 /// `status` is the engine's or the relay's. The current version is new to a relay that has
 /// restarted, because the relay needs it for engines that catch up.
-VersionAge version_age_for(const Json& status, const std::string& trainer, uint64_t sequence);
+VersionComparison compare_with_engine(const Json& status, const std::string& trainer,
+                                      uint64_t sequence);
 /// Returns whether the engine with that status has seen a newer trainer replace that one.
 bool has_fenced(const Json& status, const std::string& trainer);
 

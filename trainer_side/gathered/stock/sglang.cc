@@ -46,8 +46,8 @@ std::string sglang_label(const EngineApi& http, Deadline deadline) {
 
 // SGLang is "not ready" while it is paused, but also during its warm-up, and after a health check
 // has timed out. /ping fails only in the last two cases. An invalid request then tells whether
-// SGLang is paused as well: a pause holds the request, and otherwise SGLang refuses it without its
-// scheduler.
+// SGLang is paused as well: a pause holds the request, and otherwise SGLang refuses it at once. The
+// request never reaches the scheduler.
 bool is_sglang_paused(const EngineApi& http, Deadline deadline) {
   if (http_request(http.address, {}, "/ready", nullptr, deadline).status != 503) return false;
   if (http_request(http.address, http.token, "/ping", nullptr, deadline).status != 503) return true;
@@ -283,8 +283,8 @@ class Sglang final : public Server {
     if (!session_.expired()) return true;
     // A pause in place leaves requests running, and the cache cannot be flushed under those.
     if (is_paused_) return count("num_running_reqs", deadline) > 0;
-    // Requests that wait for a released KV cache have not begun, but a reload would wait for them.
-    return !is_before_1_ || in_flight_ == InFlight::kKeep || lacks_kv_cache_;
+    // SGLang 1.0 is always paused. An older one drains in its reload, unless requests are kept.
+    return !is_before_1_ || in_flight_ == InFlight::kKeep;
   }
 
   std::string label(Deadline deadline) const { return sglang_label(http(), deadline); }
