@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import engine_rounds
 from engine_rounds import Times
 from servers import ADMIN_KEY, serving_sglang
@@ -35,7 +37,11 @@ def session_for(sglang: Any, model: Any, route: str) -> Session:
     settings = Settings("127.0.0.1", int(sglang.url.split(":")[2]), route, 2, True, -1, size)
 
     def ask(path: str, body: str, deadline: Deadline) -> None:
-        with sglang.open(path, json.loads(body)) as answer:
+        request = json.loads(body)
+        # The update flushes the cache. On a CPU, /flush_cache would also run a garbage collection.
+        if "flush_cache" in request:
+            request["flush_cache"] = True
+        with sglang.open(path, request) as answer:
             answer.read()
 
     return Session(ask, settings, Deadline.after(SECONDS))
@@ -48,13 +54,16 @@ def by_session(sglang: Any, model: Any, session: Session) -> Times:
         (TensorInfo([name], each.shape, "BF16", UNKNOWN), each.data_ptr())
         for name, each in cast.items()
     ]
+    # While SGLang is paused and keeps the cores busy, torch's threads wait for each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     paused, deadline = time.perf_counter(), Deadline.after(SECONDS)
     sglang.ask("/pause_generation", {"mode": "retract"})
-    sglang.ask("/flush_cache", {})
     session.start(deadline)
     session.send(bucket, deadline)
     session.finish(deadline)
     sglang.ask("/continue_generation", {"torch_empty_cache": False})
+    torch.set_num_threads(threads)
     return time.perf_counter() - start, time.perf_counter() - paused
 
 
