@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 from pathlib import Path
+from unittest import mock
 
 import hydra
 import ray
@@ -77,6 +78,19 @@ class Worker(ActorRolloutRefWorker):
             self.actor.engine.get_per_tensor_param()
         except weightsync.Error as error:
             return str(error)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def checks_in_a_colocated_sync(self, options):
+        """Returns how often a new backend publishes, as each publish checks all the values."""
+        backend = type(self.checkpoint_engine)(0, is_master=self.rank == 0, **options)
+        publish = weightsync.Publisher.publish
+        with mock.patch.object(
+            weightsync.Publisher, "publish", autospec=True, side_effect=publish
+        ) as spy:
+            backend.publish(None, "token", 9)
+            self.actor.engine.get_per_tensor_param()
+        backend._actor.close()
+        return spy.call_count
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def spoil_the_last_tensor(self):
@@ -172,6 +186,8 @@ def main(model, results):
     actors.drop_the_publisher()
     for step in (1, 2):  # as after a resume from verl's own checkpoint of step 1
         manager.update_weights(step)
+    rarely = {"folder": f"{results}/rarely", "every": 100}
+    found["checks"] = actors.checks_in_a_colocated_sync({"checkpoints": rarely})[0]
     actors.spoil_the_last_tensor()
     manager.config.engine_kwargs.clear()  # with no checkpoints, verl's own sync is all that runs
     try:
@@ -182,8 +198,9 @@ def main(model, results):
         name: actors.refusal_of(["http://127.0.0.1:1"], {name: value})[0]
         for name, value in (("skip", ["lm_head"]), ("require", 1))
     }
-    adapters = {"folder": f"{results}/adapters", "every": 1, "export": "trainable"}
-    found["refusals"]["adapter"] = actors.refusal_of(None, {"checkpoints": adapters})[0]
+    trainable = {"folder": f"{results}/trainable", "every": 1, "export": "trainable"}
+    for name, checkpoints in (("trainable", trainable), ("unsaved", rarely)):
+        found["refusals"][name] = actors.refusal_of(None, {"checkpoints": checkpoints})[0]
     Path(results, "found.json").write_text(json.dumps(found))
     ray.shutdown()
 

@@ -113,8 +113,14 @@ def test_a_colocated_engine_gets_nothing_of_a_model_with_nan(run):
 
 
 def test_nan_in_a_frozen_weight_is_found_at_a_step_that_saves_only_trained_ones(run):
-    assert "model.norm.weight holds NaN" in run.refusals["adapter"]
-    assert (run.results / "adapters/step-9").exists()
+    assert "model.norm.weight holds NaN" in run.refusals["trainable"]
+    assert (run.results / "trainable/step-9").exists()
+
+
+def test_a_colocated_step_that_does_not_save_checks_the_values_once(run):
+    assert run.checks == 1
+    assert "model.norm.weight holds NaN" in run.refusals["unsaved"]
+    assert not list(run.results.glob("rarely/step-*"))
 
 
 def test_each_step_is_published_once_unless_its_transfer_fails(run):
