@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 MODELS = ("135M", "135M with LoRA", "27,200 small tensors")
@@ -40,14 +41,14 @@ def _import_from(folder: str) -> None:
     assert weightsync.__file__.startswith(folder)
 
 
-def publish(name: str) -> None:
+def publish(name: str, transport: str) -> None:
     """For each line that it reads, publishes and prints the seconds and the engine's pause."""
     import weightsync
 
     model, engine = _pair(name)
     with (
         weightsync.Receiver(engine, listen="127.0.0.1:0") as receiver,
-        weightsync.Publisher(model, engines=receiver.url, transport="shm") as publisher,
+        weightsync.Publisher(model, engines=receiver.url, transport=transport) as publisher,
     ):
         for step, _ in enumerate(sys.stdin):
             next(model.parameters()).data.add_(1e-3)
@@ -104,7 +105,12 @@ def save_apart(name: str) -> None:
                 print(stall, time.perf_counter() - start, flush=True)
 
 
-WORKS = {"publish": publish, "save": save, "save-apart": save_apart}
+WORKS: dict[str, Callable[[str], None]] = {
+    "shm": functools.partial(publish, transport="shm"),
+    "tcp": functools.partial(publish, transport="tcp"),
+    "save": save,
+    "save-apart": save_apart,
+}
 
 
 def compare(work: str, name: str, folder: str, rounds: int) -> None:
@@ -145,7 +151,8 @@ def main() -> None:
     from weightsync._commands.bench.tables import table
 
     titles = {
-        "publish": ("One rank over shm, from publish until serving", "its pause"),
+        "shm": ("One rank over shm, from publish until serving", "its pause"),
+        "tcp": ("One rank over tcp, from publish until serving", "its pause"),
         "save": ("One rank with AdamW's state, the stall of a save", "its time until saved"),
         "save-apart": ("One rank over shm, the stall of a save alone", "its time until saved"),
     }
