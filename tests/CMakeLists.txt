@@ -43,7 +43,8 @@ weightsync_test(
   weightsync_tests
   kernels/delta_test.cc kernels/kept_threads_test.cc kernels/kernels_test.cc
   server_side/staging/shared_check_test.cc sync/collective/socket_group_test.cc
-  sync/base/deadline_test.cc sync/base/host_memory_test.cc trainer_side/nearest_replica_test.cc
+  sync/base/deadline_test.cc sync/base/host_memory_test.cc sync/base/json_test.cc
+  trainer_side/nearest_replica_test.cc
   sync/transport/frame_stream_test.cc trainer_side/checkpoint/shard_writer_test.cc
   trainer_side/model/global_model_test.cc trainer_side/model/relocations_test.cc
   server_side/memory/shard_layout_test.cc server_side/swap/gate_test.cc server_side/worker/worker_test.cc

@@ -32,7 +32,7 @@ StoredTensor parse_entry(const std::string& name, const Json& entry, int64_t dat
     const Json& range = entry.at("data_offsets");
     if (range.size() != 2 || !range.at(0).is_number_unsigned() ||
         !range.at(1).is_number_unsigned() || range[0].get<uint64_t>() > (uint64_t{1} << 62) ||
-        range[1].get<int64_t>() != range[0].get<int64_t>() + info.bytes()) {
+        range[1].get<uint64_t>() != range[0].get<uint64_t>() + info.bytes()) {
       throw Error("its offsets do not fit its shape and dtype");
     }
     return {info, data_start + range[0].get<int64_t>()};

@@ -364,8 +364,9 @@ std::vector<EngineReport> UpdateTransaction::commit(SocketGroup& socket_group) {
       throw Error(error.kind(),
                   cat(error.what(), ". It was told to commit, and may serve the version"));
     }
+    const std::chrono::nanoseconds pause = Clock::duration_of(done.pause_seconds);
     const std::array<int64_t, kFields> outcome{1,
-                                               static_cast<int64_t>(done.pause_seconds * 1e9),
+                                               pause.count(),
                                                done.serves_snapshot ? 1 : 0,
                                                done.staged_on_host ? 1 : 0,
                                                done.wants_full ? 1 : 0,

@@ -16,7 +16,7 @@ inline std::string name_of_version(int version) {
   return cat(version / 10000, ".", version / 100 % 100, ".", version % 100);
 }
 
-using Id = std::array<char, 128>;
+using Id = std::array<uint8_t, 128>;
 Id new_id();
 
 /// Starts to initialise a communicator. After `begin` and after `transfer`, `is_ready` must return

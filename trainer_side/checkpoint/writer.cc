@@ -9,11 +9,11 @@ namespace {
 
 // Paths are bytes, which JSON text cannot always carry.
 Json as_bytes(const Path& path) {
-  return std::vector<char>(path.native().begin(), path.native().end());
+  return std::vector<uint8_t>(path.native().begin(), path.native().end());
 }
 
 Path path_from(const Json& bytes) {
-  const std::vector<char> text = bytes;
+  const std::vector<uint8_t> text = bytes;
   return std::string(text.begin(), text.end());
 }
 

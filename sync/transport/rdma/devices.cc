@@ -3,10 +3,13 @@
 #include <fstream>
 #include <sstream>
 
+#include "sync/base/enum_names.h"
 #include "sync/base/environment.h"
 
 namespace weightsync {
 namespace {
+
+constexpr std::array<std::string_view, 4> kKindNames{"none", "loopback", "software", "card"};
 
 // The setting is "all", or a list such as "mlx5_0:1,mlx5_1:1". A leading "^" negates the list.
 bool admits(const std::string& allowed, const std::string& device) {
@@ -58,6 +61,14 @@ std::string RdmaDevices::backend() const {
              kind == kLoopback   ? " (TCP or shared memory, not RDMA)"
              : kind == kSoftware ? " (RDMA in software)"
                                  : "");
+}
+
+void to_json(Json& json, RdmaDevices::Kind kind) {
+  json = kKindNames.at(kind);
+}
+
+void from_json(const Json& json, RdmaDevices::Kind& kind) {
+  kind = enum_named<RdmaDevices::Kind>(kKindNames, json.get<std::string>(), "the kind of device");
 }
 
 }  // namespace weightsync

@@ -34,6 +34,8 @@ struct RdmaDevices {
   std::string backend() const;
 };
 
+void to_json(Json& json, RdmaDevices::Kind kind);
+void from_json(const Json& json, RdmaDevices::Kind& kind);
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RdmaDevices, kind, names)
 
 }  // namespace weightsync

@@ -60,7 +60,7 @@ class Communicator {
  public:
   Communicator(int device, const Id& id, int rank, int size)
       : gpu_(Gpu::of(device)),
-        id_(id.data()),
+        id_(id.begin(), std::ranges::find(id, 0)),
         own_{rank, size, version(),
              Hasher().add(device).add(environment_variable("NCCL_HOSTID")).digest().low},
         acceptor_(Listener::local(cat(id_, rank)), id_) {
@@ -273,7 +273,7 @@ int version() {
 Id new_id() {
   stand_in::may_fail("open a rendezvous");
   Id id{};
-  random_key().copy(id.data(), id.size());
+  std::ranges::copy(random_key(), id.begin());
   return id;
 }
 

@@ -62,7 +62,7 @@ class Vllm final : private server_side::Service {
     gpu::nccl::Id id{};
     for (size_t bit = 0; bit < id.size() * 8; ++bit) {
       const size_t value = kDigits.find(digits[bit / 6]) >> (5 - bit % 6) & 1;
-      id[bit / 8] = static_cast<char>(static_cast<size_t>(id[bit / 8]) << 1 | value);
+      id[bit / 8] = static_cast<uint8_t>(static_cast<size_t>(id[bit / 8]) << 1 | value);
     }
     is_packed_ = terms.at("packed");
     buffer_bytes_ = terms.at("packed_buffer_size_bytes");
